@@ -1,0 +1,1 @@
+"""Translations of the plan into kernel rules. They decide no policy."""

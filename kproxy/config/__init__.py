@@ -1,0 +1,1 @@
+"""Flags and the KubeProxyConfiguration file, resolved to one `Settings` value."""

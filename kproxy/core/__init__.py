@@ -1,0 +1,1 @@
+"""Kubernetes objects in, plans out. Every policy is decided here, and nothing here does I/O."""

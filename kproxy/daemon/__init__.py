@@ -1,0 +1,1 @@
+"""The running proxy: wiring, the sync loop, HTTP servers and metrics."""
