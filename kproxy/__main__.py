@@ -1,0 +1,3 @@
+from kproxy.cli.main import main
+
+raise SystemExit(main())

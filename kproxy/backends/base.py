@@ -1,0 +1,106 @@
+"""What every back end offers. One instance serves one IP family."""
+
+import enum
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, Protocol
+
+from kproxy.core.net import Address
+from kproxy.core.objects import Key
+from kproxy.core.plan import Changes, Frontend, NodePlan, ServicePlan
+from kproxy.errors import KproxyError
+
+
+class UnsupportedError(KproxyError):
+    """This kernel or this installation cannot run the back end for the family."""
+
+
+class SyncError(KproxyError):
+    """The kernel refused a change. The rules from before still serve."""
+
+    def __init__(self, message: str, service: Key | None = None) -> None:
+        super().__init__(message)
+        # The Service whose rules were refused, if one can be named.
+        self.service = service
+
+
+class Tally(enum.IntEnum):
+    """What the kernel counts for each frontend. The numbers are part of the ruleset's layout."""
+
+    CONNECTIONS = 0
+    NO_ENDPOINTS = 1
+    NO_LOCAL_ENDPOINT = 2
+    SOURCE_RANGE = 3
+    BYTES_TO_ENDPOINTS = 4
+    BYTES_FROM_ENDPOINTS = 5
+
+
+class Served(NamedTuple):
+    """A frontend, as far as rules can tell of it."""
+
+    # `namespace/name:port`, as `owner_label` writes it.
+    owner: str
+    endpoints: frozenset[Address]
+
+
+class Listing(NamedTuple):
+    """A ruleset without its runtime state, so that two can be compared.
+
+    Counter values, affinity entries and unused objects awaiting removal are left out.
+    """
+
+    frontends: Mapping[Frontend, Served]
+    # Each line names its place and is unique. Lines that no one frontend owns are under None.
+    lines: Mapping[Frontend | None, tuple[str, ...]]
+
+
+def owner_label(service: Key, port: int) -> str:
+    """Name a Service port in a rule's comment: at most 128 bytes, none of them syntax."""
+    name = "".join(c if c.isascii() and (c.isalnum() or c in "/.-") else "_" for c in str(service))
+    return f"{name[:120]}:{port}"
+
+
+class Backend(Protocol):
+    """Calls block, and come from one thread at a time. A refused write raises `SyncError`."""
+
+    def probe(self, node: NodePlan) -> None:
+        """Check, changing nothing, that the rules can load; raise `KproxyError` if not."""
+
+    def resync(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> set[Frontend]:
+        """Make the kernel match the plans, whatever it holds, with no gap in service.
+
+        Returns the frontends that the kernel had and the plans do not.
+        """
+
+    def sync(self, node: NodePlan, changes: Changes) -> None:
+        """Write only what changed. Needs a `resync` first, and another after any failure."""
+
+    def tidy(self) -> None:
+        """Remove what has been unused since the last call. Called about once a second."""
+
+    def flushed(self) -> bool:
+        """Whether the rules were wiped. Called twice a second, so it must be cheap."""
+
+    def audit(self) -> Iterator[str | None]:
+        """Compare the kernel with what was written, in short steps between which syncs may run.
+
+        Each step yields a difference in words, or None.
+        """
+
+    def read(self) -> Listing:
+        """What the kernel holds. Changes nothing, and needs no sync before it."""
+
+    def tallies(self) -> dict[tuple[Frontend, Tally], int]:
+        """The kernel's counts, with `service_metrics` on. Any thread may call this at any time."""
+
+    def remove(self) -> bool:
+        """Delete all of this back end's rules; return whether there were any."""
+
+
+class Renderer(Protocol):
+    """The pure half of a back end. It needs no root, and no Linux."""
+
+    def script(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> Iterator[str]:
+        """The lines of a file that the back end's own tool loads."""
+
+    def listing(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> Listing:
+        """What `Backend.read` returns once these plans are synced."""

@@ -1,0 +1,71 @@
+"""Every setting that has an effect, validated and with its default applied."""
+
+import enum
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from kproxy.core.net import Address
+from kproxy.core.policy import Policy
+
+
+class Mode(enum.StrEnum):
+    NFTABLES = "nftables"
+    IPTABLES = "iptables"
+
+
+class IptablesFlavor(enum.StrEnum):
+    NFT = "nft"
+    LEGACY = "legacy"
+
+
+class ClientConnection(Struct, frozen=True, kw_only=True):
+    # With neither, `KUBECONFIG` is used, and then the pod's service account.
+    kubeconfig: Path | None = None
+    master: str = ""
+    qps: float = 5
+    burst: int = 10
+
+
+class Conntrack(Struct, frozen=True, kw_only=True):
+    """Zero or False leaves a sysctl alone. Times are in seconds."""
+
+    max_per_core: int = 32768
+    min: int = 131072
+    tcp_established_timeout: float = 86400
+    tcp_close_wait_timeout: float = 3600
+    tcp_be_liberal: bool = False
+    udp_timeout: float = 0
+    udp_stream_timeout: float = 0
+
+
+class Logging(Struct, frozen=True, kw_only=True):
+    verbosity: int = 0
+    json: bool = False
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    # None leaves the choice to kproxy.
+    mode: Mode | None = None
+    iptables_flavor: IptablesFlavor | None = None
+    policy: Policy
+    connection: ClientConnection = ClientConnection()
+    # Read objects from here in place of a cluster.
+    manifests: Path | None = None
+    # The process exits when this file changes, as kube-proxy does.
+    config_file: Path | None = None
+    sync_period: float = 30
+    min_sync_period: float = 0
+    # None turns a server off.
+    healthz_address: Address | None = Address(bytes(4), 10256)
+    metrics_address: Address | None = Address(bytes((127, 0, 0, 1)), 10249)
+    bind_address_hard_fail: bool = False
+    conntrack: Conntrack = Conntrack()
+    oom_score_adj: int = -999
+    logging: Logging = Logging()
+    # The JSON body of /configz.
+    configz: bytes = b"{}"
+
+    def policy_for(self, mode: Mode) -> Policy:
+        return replace(self.policy, can_hash=mode is Mode.NFTABLES)

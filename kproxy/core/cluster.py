@@ -1,0 +1,77 @@
+"""The receiving end: object events in, batches of changes out."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from kproxy.core.endpoints import EndpointsChangeTracker, Slices
+from kproxy.core.net import Cidr, Family
+from kproxy.core.node import NodeInfo, node_info, plan_node, service_ranges
+from kproxy.core.objects import ApiObject, EndpointSlice, Key, Kind, Node, Service, ServiceCIDR
+from kproxy.core.plan import NodePlan
+from kproxy.core.policy import Policy
+from kproxy.core.services import ServiceChangeTracker, ServiceInfo
+
+
+class Batch(Struct, frozen=True):
+    """What changed in one family since the last drain. It shares nothing mutable."""
+
+    node: NodePlan
+    services: dict[Key, ServiceInfo | None]
+    slices: dict[Key, Slices]
+    trigger_times: list[float]
+
+
+class ClusterTracker:
+    """Follows every kind of object for one IP family."""
+
+    def __init__(self, family: Family, policy: Policy, started: float = 0.0) -> None:
+        self._family, self._policy = family, policy
+        self.services = ServiceChangeTracker(family)
+        self.endpoints = EndpointsChangeTracker(family, started)
+        self.node = NodeInfo()
+        self._service_cidrs: dict[Key, tuple[Cidr, ...]] = {}
+        self._node_plan = plan_node(family, policy, self.node, ())
+
+    def update(self, obj: ApiObject) -> bool:
+        """Record an added or modified object; return whether it calls for a sync."""
+        match obj:
+            case EndpointSlice():
+                return self.endpoints.update(obj)
+            case Service():
+                return self.services.update(obj)
+            case ServiceCIDR():
+                self._service_cidrs[obj.key] = service_ranges(obj)
+            case Node() if obj.metadata.name == self._policy.node_name:
+                self.node = node_info(obj)
+        return self._replan_node()
+
+    def delete(self, kind: Kind, key: Key) -> bool:
+        if kind is EndpointSlice:
+            return self.endpoints.delete(key)
+        if kind is Service:
+            return self.services.delete(key)
+        if kind is ServiceCIDR:
+            self._service_cidrs.pop(key, None)
+        elif key.name == self._policy.node_name:
+            # Its pods and addresses outlive the object, so their rules stay as they are.
+            self.node = replace(self.node, eligible=False)
+        return self._replan_node()
+
+    def drain(self) -> Batch:
+        return Batch(self._node_plan, self.services.drain(), *self.endpoints.drain())
+
+    def _replan_node(self) -> bool:
+        cidrs = (cidr for cidrs in self._service_cidrs.values() for cidr in cidrs)
+        before = self._node_plan
+        self._node_plan = plan_node(self._family, self._policy, self.node, cidrs)
+        return self._node_plan != before
+
+
+def snapshot(family: Family, policy: Policy, objects: Iterable[ApiObject]) -> Batch:
+    """The batch that a fresh start would see."""
+    tracker = ClusterTracker(family, policy)
+    for obj in objects:
+        tracker.update(obj)
+    return tracker.drain()

@@ -1,0 +1,175 @@
+"""EndpointSlices, reduced to what one IP family needs, and the changes to them."""
+
+from datetime import datetime
+from sys import intern
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from kproxy.core import objects
+from kproxy.core.net import Address, Family, Protocol, is_port, parse_ip
+from kproxy.core.objects import EndpointSlice, Key
+from kproxy.core.plan import Notice
+
+TRIGGER_TIME_ANNOTATION = "endpoints.kubernetes.io/last-change-trigger-time"
+
+
+class Endpoint(Struct, frozen=True, gc=False):
+    ip: bytes
+    node_name: str = ""
+    ready: bool = True
+    serving: bool = True
+    terminating: bool = False
+    for_zones: tuple[str, ...] = ()
+    for_nodes: tuple[str, ...] = ()
+
+
+class SliceInfo(Struct, frozen=True, gc=False):
+    name: str
+    ports: tuple[tuple[str, Protocol, int], ...]
+    endpoints: tuple[Endpoint, ...]
+    notices: tuple[Notice, ...] = ()
+
+
+# All the slices of one Service, in order of name.
+Slices: TypeAlias = tuple[SliceInfo, ...]
+
+
+def merge(slices: Slices, port_name: str, protocol: Protocol) -> dict[Address, Endpoint]:
+    """The endpoints of one Service port, in order of address."""
+    merged: dict[tuple[bytes, int], Endpoint] = {}
+    for info in slices:
+        for name, port_protocol, port in info.ports:
+            if name != port_name or port_protocol is not protocol:
+                continue
+            for endpoint in info.endpoints:
+                rival = merged.setdefault((endpoint.ip, port), endpoint)
+                # A terminating pod must not hide a new one that has reused its IP.
+                if rival is not endpoint and _fitness(endpoint) > _fitness(rival):
+                    merged[endpoint.ip, port] = endpoint
+    return {Address(*address): merged[address] for address in sorted(merged)}
+
+
+def _fitness(endpoint: Endpoint) -> tuple[bool, bool, bool]:
+    return not endpoint.terminating, endpoint.ready, endpoint.serving
+
+
+def _owner(endpoint_slice: EndpointSlice, family: Family) -> Key | None:
+    """The Service that a slice gives endpoints to in this family."""
+    labels = endpoint_slice.metadata.labels
+    name = labels.get(objects.SERVICE_NAME_LABEL)
+    foreign = objects.HEADLESS_LABEL in labels or objects.PROXY_NAME_LABEL in labels
+    if not name or foreign or endpoint_slice.address_type != family:
+        return None
+    return Key(endpoint_slice.metadata.namespace, name)
+
+
+def _slice_info(endpoint_slice: EndpointSlice, family: Family) -> SliceInfo:
+    name, size = endpoint_slice.metadata.name, family.size
+    ports = tuple(
+        (intern(port.name), Protocol[port.protocol], port.port)
+        for port in endpoint_slice.ports or ()
+        if port.name is not None
+        and port.port
+        and is_port(port.port)
+        and port.protocol in Protocol.__members__
+    )
+    endpoints, notices = [], []
+    for entry in endpoint_slice.endpoints or ():
+        if not entry.addresses:
+            continue
+        try:
+            ip = parse_ip(entry.addresses[0])
+        except ValueError:
+            ip = b""
+        if len(ip) != size:
+            message = f"skipping {entry.addresses[0]!r:.80} in {name}: not an {family} address"
+            notices.append(Notice("InvalidValue", message))
+            continue
+        conditions, hints = entry.conditions, entry.hints
+        endpoints.append(
+            Endpoint(
+                ip,
+                intern(entry.node_name),
+                conditions.ready is not False,
+                conditions.serving is not False,
+                conditions.terminating is True,
+                _names(hints.for_zones) if hints else (),
+                _names(hints.for_nodes) if hints else (),
+            )
+        )
+    return SliceInfo(name, ports, tuple(endpoints), tuple(notices))
+
+
+def _names(hints: tuple[objects.Hint, ...]) -> tuple[str, ...]:
+    return tuple(intern(hint.name) for hint in hints)
+
+
+def _trigger_time(endpoint_slice: EndpointSlice) -> float:
+    try:
+        text = endpoint_slice.metadata.annotations[TRIGGER_TIME_ANNOTATION]
+        return datetime.fromisoformat(text).timestamp()
+    except (KeyError, ValueError, OverflowError):
+        return 0.0
+
+
+class EndpointsChangeTracker:
+    """Collects EndpointSlice events between syncs, by Service. Slices may precede their Service."""
+
+    def __init__(self, family: Family, started: float = 0.0) -> None:
+        self._family = family
+        # Changes triggered before this Unix time say nothing about how fast we are.
+        self._started = started
+        self._owners: dict[Key, Key] = {}
+        self._previous: dict[Key, Slices] = {}
+        self._current: dict[Key, Slices] = {}
+        self._trigger_times: dict[Key, list[float]] = {}
+
+    def __len__(self) -> int:
+        """The number of Services with a change pending."""
+        return len(self._current)
+
+    def update(self, endpoint_slice: EndpointSlice) -> bool:
+        """Record an added or modified slice; return whether it changed anything."""
+        key, service = endpoint_slice.key, _owner(endpoint_slice, self._family)
+        left_another = self._owners.get(key) != service and self.delete(key)
+        if service is None:
+            return left_another
+        self._owners[key] = service
+        changed = self._record(service, key.name, _slice_info(endpoint_slice, self._family))
+        if service in self._current and changed:
+            triggered = _trigger_time(endpoint_slice)
+            if triggered > self._started:
+                self._trigger_times.setdefault(service, []).append(triggered)
+        return changed or left_another
+
+    def delete(self, key: Key) -> bool:
+        service = self._owners.pop(key, None)
+        if service is None:
+            return False
+        self._trigger_times.pop(service, None)
+        return self._record(service, key.name, None)
+
+    def drain(self) -> tuple[dict[Key, Slices], list[float]]:
+        """Hand over all slices of each changed Service, and when the changes were triggered."""
+        changes, self._current = self._current, {}
+        times, self._trigger_times = self._trigger_times, {}
+        for service, slices in changes.items():
+            if slices:
+                self._previous[service] = slices
+            else:
+                del self._previous[service]
+        return changes, [time for service in changes for time in times.get(service, ())]
+
+    def _record(self, service: Key, name: str, info: SliceInfo | None) -> bool:
+        previous = self._previous.get(service, ())
+        before = self._current.get(service, previous)
+        slices = [other for other in before if other.name != name]
+        if info:
+            slices.append(info)
+        after = tuple(sorted(slices, key=lambda each: each.name))
+        if after == previous:
+            self._current.pop(service, None)
+        else:
+            self._current[service] = after
+        return after != before

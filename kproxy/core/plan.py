@@ -1,0 +1,214 @@
+"""The plan: what happens to each kind of client at each frontend, for one IP family.
+
+Back ends translate it, `explain` reads it aloud, and conntrack clean-up removes the flows that it
+no longer allows. Every tuple is sorted, so equal objects give equal plans.
+"""
+
+import enum
+from collections.abc import Container, Iterator, Mapping
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from kproxy.core.net import LOOPBACK, Address, Cidr, Family, Protocol
+from kproxy.core.objects import Key
+
+
+class Client(enum.StrEnum):
+    """Who opens a connection, in the order that packets are tested."""
+
+    POD = "pod"
+    NODE = "node"
+    OUTSIDE = "outside"
+
+
+class Frontend(Struct, frozen=True, order=True, gc=False):
+    """What clients connect to. A node port has an empty `ip`."""
+
+    ip: bytes
+    protocol: Protocol
+    port: int
+
+    def __str__(self) -> str:
+        address = Address(self.ip, self.port) if self.ip else f"*:{self.port}"
+        return f"{address}/{self.protocol}"
+
+
+class FrontendKind(enum.IntEnum):
+    """When two Services claim one frontend, the lower kind wins."""
+
+    CLUSTER_IP = 0
+    LOAD_BALANCER = 1
+    EXTERNAL_IP = 2
+    NODE_PORT = 3
+
+    def __str__(self) -> str:
+        return ("ClusterIP", "LoadBalancer", "ExternalIP", "NodePort")[self]
+
+
+class TrafficPolicy(enum.StrEnum):
+    CLUSTER = "Cluster"
+    LOCAL = "Local"
+
+
+class Basis(enum.StrEnum):
+    """The rule that chose a pool's endpoints."""
+
+    READY = "ready"
+    NODE_HINTS = "node hints"
+    ZONE_HINTS = "zone hints"
+    TERMINATING = "terminating"
+
+
+class Algorithm(enum.StrEnum):
+    """How a new connection picks one of a pool's slots: see `balancing.slots`."""
+
+    RANDOM = "random"
+    ROUND_ROBIN = "round-robin"
+    CONSISTENT_HASH = "consistent-hash"
+
+
+class Pool(Struct, frozen=True, gc=False):
+    """The endpoints that one traffic policy may use from this node."""
+
+    policy: TrafficPolicy
+    basis: Basis
+    endpoints: tuple[Address, ...]
+    # Terminating but still serving: they get no new connections, and may finish those they have.
+    draining: tuple[Address, ...] = ()
+
+
+class Forward(Struct, frozen=True, gc=False):
+    """Send the connection to an endpoint. A client that is sent to itself is always masqueraded."""
+
+    pool: Pool
+    masquerade: bool
+
+
+class Refusal(enum.StrEnum):
+    NO_ENDPOINTS = "no_endpoints"
+    NO_LOCAL_ENDPOINT = "no_local_endpoint"
+    SOURCE_RANGE = "source_range"
+
+    @property
+    def rejects(self) -> bool:
+        """Whether the client gets ICMP port unreachable. Otherwise its packet is dropped."""
+        return self is Refusal.NO_ENDPOINTS
+
+
+Route: TypeAlias = Forward | Refusal
+
+
+class FrontendPlan(Struct, frozen=True, gc=False):
+    frontend: Frontend
+    kind: FrontendKind
+    pod: Route
+    node: Route
+    outside: Route
+    # Unless empty, other sources get `Refusal.SOURCE_RANGE` before any route is tried.
+    source_ranges: tuple[Cidr, ...] = ()
+
+    def route(self, client: Client) -> Route:
+        if client is Client.POD:
+            return self.pod
+        return self.node if client is Client.NODE else self.outside
+
+    def admits(self, source: bytes) -> bool:
+        return not self.source_ranges or any(source in cidr for cidr in self.source_ranges)
+
+    @property
+    def pools(self) -> list[Pool]:
+        """The pools that some client reaches: at most one for each traffic policy."""
+        routes = (self.pod, self.node, self.outside)
+        return list({r.pool.policy: r.pool for r in routes if isinstance(r, Forward)}.values())
+
+
+class PortPlan(Struct, frozen=True, gc=False):
+    name: str
+    protocol: Protocol
+    port: int
+    frontends: tuple[FrontendPlan, ...]
+    algorithm: Algorithm = Algorithm.RANDOM
+    # Unless zero, a client returns to its endpoint for this long, through any of the frontends.
+    affinity_seconds: int = 0
+
+
+class HealthCheck(Struct, frozen=True, gc=False):
+    """What a load balancer learns at the healthCheckNodePort."""
+
+    port: int
+    local_endpoints: int
+
+
+class Notice(Struct, frozen=True, order=True, gc=False):
+    """Something that the Service's owner should fix: the stuff of a warning Event."""
+
+    reason: str
+    message: str
+
+
+class ServicePlan(Struct, frozen=True, gc=False):
+    key: Key
+    uid: str
+    cluster_ip: bytes
+    ports: tuple[PortPlan, ...]
+    health_check: HealthCheck | None = None
+    notices: tuple[Notice, ...] = ()
+
+    def frontends(self) -> Iterator[tuple[PortPlan, FrontendPlan]]:
+        return ((port, frontend) for port in self.ports for frontend in port.frontends)
+
+
+# The new plan of each Service that changed, or None if it no longer has one.
+Changes: TypeAlias = Mapping[Key, ServicePlan | None]
+
+
+class PodRanges(Struct, frozen=True):
+    """Packets from these sources come from pods."""
+
+    cidrs: tuple[Cidr, ...]
+
+
+class PodInterface(Struct, frozen=True):
+    """Packets that arrive on this interface, or on one whose name starts so, come from pods."""
+
+    name: str
+    is_prefix: bool
+
+
+class NodePlan(Struct, frozen=True, kw_only=True):
+    """What holds for every Service of one family on this node."""
+
+    family: Family
+    name: str
+    zone: str
+    primary_ip: bytes | None
+    # With None, no packet counts as a pod's.
+    pods: PodRanges | PodInterface | None
+    masquerade_all: bool
+    masquerade_mark: int
+    # Node ports answer on the node's addresses in these ranges; on all of them if there are none.
+    node_port_ranges: tuple[Cidr, ...]
+    localhost_node_ports: bool
+    # A connection into these ranges that matches no frontend is rejected if its address is some
+    # Service's ClusterIP, and dropped if not.
+    service_cidrs: tuple[Cidr, ...]
+    service_metrics: bool
+
+    def in_node_port_ranges(self, ip: bytes) -> bool:
+        return not self.node_port_ranges or any(ip in cidr for cidr in self.node_port_ranges)
+
+    def serves_node_ports_on(self, local_ip: bytes) -> bool:
+        if local_ip in LOOPBACK[self.family]:
+            return self.localhost_node_ports
+        return self.in_node_port_ranges(local_ip)
+
+    def clients_at(self, source: bytes, local_ips: Container[bytes]) -> tuple[Client, ...]:
+        """What a client with this address can be. An interface cannot be told from an address."""
+        if isinstance(self.pods, PodRanges) and any(source in cidr for cidr in self.pods.cidrs):
+            return (Client.POD,)
+        if source in local_ips or source in LOOPBACK[self.family]:
+            return (Client.NODE,)
+        if isinstance(self.pods, PodInterface):
+            return (Client.POD, Client.OUTSIDE)
+        return (Client.OUTSIDE,)

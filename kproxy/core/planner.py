@@ -1,0 +1,76 @@
+"""Keeps the plans of one IP family current, replanning only what a batch can have changed."""
+
+from msgspec.structs import replace
+
+from kproxy.core import routing
+from kproxy.core.balancing import HASH_SLOT_LIMIT, SlotBudget, hash_slots_needed
+from kproxy.core.claims import Claims
+from kproxy.core.cluster import Batch
+from kproxy.core.endpoints import Slices
+from kproxy.core.objects import Key
+from kproxy.core.plan import Algorithm, NodePlan, ServicePlan
+from kproxy.core.policy import Policy
+from kproxy.core.services import ServiceInfo
+
+
+class Planner:
+    """`plans` is a function of the current objects alone, never of their history."""
+
+    def __init__(self, policy: Policy, slot_limit: int = HASH_SLOT_LIMIT) -> None:
+        self._can_hash = policy.can_hash
+        self._node: NodePlan | None = None
+        self._services: dict[Key, ServiceInfo] = {}
+        self._slices: dict[Key, Slices] = {}
+        self._claims = Claims()
+        self._budget = SlotBudget(slot_limit)
+        self.plans: dict[Key, ServicePlan] = {}
+
+    def apply(self, batch: Batch) -> dict[Key, ServicePlan | None]:
+        """Take in a batch; return the plans that differ from before."""
+        fresh = {key: self._plan(key, batch.node) for key in self._absorb(batch)}
+        for key in self._budget.settle() - fresh.keys():
+            fresh[key] = self._plan(key, batch.node)
+        changes: dict[Key, ServicePlan | None] = {}
+        for key in sorted(fresh):
+            plan = fresh[key]
+            if plan and key in self._budget.denied:
+                plan = routing.without_hash_slots(plan)
+            if plan == self.plans.get(key):
+                continue
+            changes[key] = plan
+            if plan:
+                self.plans[key] = plan
+            else:
+                del self.plans[key]
+        return changes
+
+    def _absorb(self, batch: Batch) -> set[Key]:
+        """Remember the batch's objects; return the Services that they bear on."""
+        affected = {*batch.services, *batch.slices}
+        for key, service in batch.services.items():
+            affected |= self._claims.replace(key, self._services.pop(key, None), service)
+            if service:
+                self._services[key] = service
+        for key, slices in batch.slices.items():
+            if slices:
+                self._slices[key] = slices
+            else:
+                del self._slices[key]
+        # ServiceCIDRs bear on no Service's plan.
+        node = replace(batch.node, service_cidrs=())
+        if node != self._node:
+            self._node = node
+            affected.update(self._services)
+        return affected
+
+    def _plan(self, key: Key, node: NodePlan) -> ServicePlan | None:
+        service = self._services.get(key)
+        if service is None:
+            self._budget.request(key, "", 0)
+            return None
+        plan = routing.plan_service(key, service, self._slices.get(key, ()), node, self._claims)
+        hashed = service.algorithm is Algorithm.CONSISTENT_HASH
+        if hashed and not self._can_hash:
+            return routing.with_affinity_for_hash(plan)
+        self._budget.request(key, service.created, hash_slots_needed(plan) if hashed else 0)
+        return plan
