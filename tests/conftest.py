@@ -2,21 +2,82 @@
 
 import pytest
 
-from testbed import SetupError, isolation
+from testbed import SetupError, binaries, isolation
+from testbed.cluster import Cluster
+from testbed.control_plane import ControlPlane
 from testbed.namespace import Namespace
+from testbed.network import IPV4, Family, Network
+from testbed.proxy import Implementation, Setup
+
+DEFAULT_SETUPS = [Setup.NFTABLES]
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("testbed")
+    group.addoption(
+        "--implementation",
+        type=Implementation,
+        choices=list(Implementation),
+        default=Implementation.KPROXY,
+        help="the proxy that scenarios run on",
+    )
+    group.addoption(
+        "--proxy-setup",
+        type=Setup,
+        choices=list(Setup),
+        action="append",
+        help=f"may be repeated (default: {', '.join(DEFAULT_SETUPS)})",
+    )
+    group.addoption("--seeds", type=int, default=3, help="random clusters to compare")
+    group.addoption("--first-seed", type=int, default=0, help="the seed of the first of them")
+
+
+def pytest_generate_tests(metafunc):
+    if "setup" in metafunc.fixturenames:
+        setups = metafunc.config.option.proxy_setup or DEFAULT_SETUPS
+        metafunc.parametrize("setup", setups, indirect=True, scope="session")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.implementation is Implementation.KUBE_PROXY:
+        for item in items:
+            for mark in item.iter_markers("differs"):
+                mode = item.callspec.params["setup"].mode
+                if mark.kwargs.get("mode", mode) == mode:
+                    xfail = pytest.mark.xfail(
+                        reason=mark.args[0], raises=AssertionError, strict=True
+                    )
+                    item.add_marker(xfail)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session):
     fixtures = {name for item in session.items for name in item.fixturenames}
     if "isolated" in fixtures and not session.config.option.collectonly:
-        try:
-            with session.config.pluginmanager.getplugin(
-                "capturemanager"
-            ).global_and_fixture_disabled():
-                isolation.isolate()
-        except SetupError as error:
-            raise pytest.UsageError(str(error)) from None
+        _isolate(session.config, fixtures)
+
+
+def _isolate(config, fixtures):
+    capture = config.pluginmanager.getplugin("capturemanager")
+    try:
+        with capture.global_and_fixture_disabled():
+            if "control_plane" in fixtures:
+                binaries.require("etcd", "kube-apiserver", "kube-proxy")
+            isolation.isolate()
+    except SetupError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        for value in getattr(item, "funcargs", {}).values():
+            for proxy in value.proxies if isinstance(value, Cluster) else ():
+                section = (proxy.log.name, "\n".join(proxy.process.output().splitlines()[-30:]))
+                if section not in report.sections:
+                    report.sections.append(section)
+    return report
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +91,56 @@ def netns(isolated):
     """An empty network namespace."""
     with Namespace() as namespace:
         yield namespace
+
+
+@pytest.fixture
+def network(isolated):
+    """Nodes, pods and outside clients, with no proxy and no API server."""
+    with Network() as network:
+        yield network
+
+
+@pytest.fixture(scope="session")
+def control_plane(isolated, tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("control-plane")) as control_plane:
+        yield control_plane
+
+
+@pytest.fixture(scope="session")
+def implementation(request):
+    return request.config.option.implementation
+
+
+@pytest.fixture(scope="session")
+def setup(request):
+    return request.param
+
+
+@pytest.fixture(params=list(Family))
+def family(request):
+    """Naming this runs a scenario once per IP family; otherwise it runs on IPv4."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(control_plane, implementation, setup, tmp_path_factory):
+    with Cluster(control_plane, implementation, setup, tmp_path_factory.mktemp(setup)) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster, request):
+    """The cluster that scenarios share, with node-a's proxy running with the `flags` mark."""
+    mark = request.node.get_closest_marker("flags")
+    shared_cluster.use_flags(*(mark.args if mark else ()))
+    has_family = "family" in request.fixturenames
+    shared_cluster.family = request.getfixturevalue("family") if has_family else IPV4
+    yield shared_cluster
+    shared_cluster.reset()
+
+
+@pytest.fixture
+def fresh_cluster(control_plane, implementation, setup, tmp_path):
+    """A cluster of the test's own, for those that damage nodes or their rules."""
+    with Cluster(control_plane, implementation, setup, tmp_path) as cluster:
+        yield cluster
