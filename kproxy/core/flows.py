@@ -1,0 +1,124 @@
+"""Which tracked flows the plan no longer allows.
+
+Only a flow's first packet meets the rules. The rest follow its conntrack entry, which a steady
+sender keeps alive for ever, even when it leads nowhere.
+"""
+
+from bisect import bisect_left
+from collections.abc import Container, Mapping
+
+from msgspec import Struct
+
+from kproxy.core.net import LOOPBACK, Address, Protocol
+from kproxy.core.plan import Forward, Frontend, FrontendPlan, NodePlan, Route
+
+# The protocols whose flows can be stale.
+CLEANED = frozenset({Protocol.UDP, Protocol.TCP})
+
+
+class Flow(Struct, frozen=True, gc=False):
+    """A conntrack entry."""
+
+    source: bytes
+    # What the client asked for, which need not be any Service's.
+    destination: Frontend
+    # Where its packets go.
+    target: Address
+    answered: bool
+    # The kernel's own description, by which it finds the entry again.
+    handle: bytes = b""
+
+    @property
+    def translated(self) -> bool:
+        return self.target.ip != self.destination.ip or self.target.port != self.destination.port
+
+
+class Judge(Struct, frozen=True):
+    """Applies one family's plans to flows. It looks in `local_ips` only when it must."""
+
+    node: NodePlan
+    frontends: Mapping[Frontend, FrontendPlan]
+    # Frontends whose rules were removed, and whose flows may remain.
+    gone: Container[Frontend]
+    local_ips: Container[bytes]
+
+    def is_stale(self, flow: Flow) -> bool:
+        destination = flow.destination
+        if flow.answered and not (destination.protocol is Protocol.UDP and flow.translated):
+            return False
+        if destination.protocol not in CLEANED:
+            return False
+        if plan := self.frontends.get(destination):
+            return not self._allows(plan, flow)
+        node_port = node_port_of(destination)
+        plan = self.frontends.get(node_port)
+        if plan and takes_node_ports(self.node, destination.ip, self.local_ips):
+            return not self._allows(plan, flow)
+        if not flow.translated:
+            return False
+        if destination in self.gone:
+            return True
+        if plan:
+            # Node ports have left this address. Another program may be using the number there.
+            ours = any(_leads_to(route, flow.target) for route in _routes(plan))
+            return ours and _is_local(self.node, destination.ip, self.local_ips)
+        return node_port in self.gone and takes_node_ports(
+            self.node, destination.ip, self.local_ips
+        )
+
+    def _allows(self, plan: FrontendPlan, flow: Flow) -> bool:
+        if not plan.admits(flow.source):
+            return False
+        target = flow.target
+        verdict = _leads_to(plan.pod, target)
+        if verdict == _leads_to(plan.node, target) == _leads_to(plan.outside, target):
+            return verdict
+        clients = self.node.clients_at(flow.source, self.local_ips)
+        return any(_leads_to(plan.route(client), target) for client in clients)
+
+
+def node_port_of(destination: Frontend) -> Frontend:
+    return Frontend(b"", destination.protocol, destination.port)
+
+
+def takes_node_ports(node: NodePlan, ip: bytes, local_ips: Container[bytes]) -> bool:
+    return node.serves_node_ports_on(ip) and _is_local(node, ip, local_ips)
+
+
+def may_strand(before: FrontendPlan | None, after: FrontendPlan | None) -> bool:
+    """Whether this change to a frontend can leave a flow stale."""
+    if before is None or after is None or before.source_ranges != after.source_ranges:
+        return True
+    return any(map(_narrows, _routes(before), _routes(after)))
+
+
+def node_may_strand(before: NodePlan, after: NodePlan) -> bool:
+    """Whether this change to the node can leave a flow stale, though no frontend changed."""
+    return (
+        before.pods != after.pods
+        or before.node_port_ranges != after.node_port_ranges
+        or before.localhost_node_ports != after.localhost_node_ports
+    )
+
+
+def _narrows(before: Route, after: Route) -> bool:
+    if not isinstance(before, Forward) or not isinstance(after, Forward):
+        return isinstance(before, Forward) or isinstance(after, Forward)
+    old, new = before.pool, after.pool
+    return old != new and not {*old.endpoints, *old.draining} <= {*new.endpoints, *new.draining}
+
+
+def _routes(plan: FrontendPlan) -> tuple[Route, Route, Route]:
+    return plan.pod, plan.node, plan.outside
+
+
+def _leads_to(route: Route, target: Address) -> bool:
+    if not isinstance(route, Forward):
+        return False
+    endpoints = route.pool.endpoints
+    index = bisect_left(endpoints, target)
+    return (index < len(endpoints) and endpoints[index] == target) or target in route.pool.draining
+
+
+def _is_local(node: NodePlan, ip: bytes, local_ips: Container[bytes]) -> bool:
+    return ip in LOOPBACK[node.family] or ip in local_ips

@@ -1,0 +1,87 @@
+"""The addresses of this node's interfaces."""
+
+import asyncio
+import errno
+import os
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+from kproxy.core.net import Family
+
+_RTMGRP_IPV4_IFADDR, _RTMGRP_IPV6_IFADDR = 0x10, 0x100
+_ADDRESS_FAMILY = {Family.IPV4: socket.AF_INET, Family.IPV6: socket.AF_INET6}
+
+
+def local_ips(family: Family) -> frozenset[bytes]:
+    """Ask the kernel. This blocks, and raises `OSError` if it fails."""
+    # pyroute2 runs an event loop of its own, which it cannot do on a thread that has one.
+    with ThreadPoolExecutor(1, "addresses") as thread:
+        return thread.submit(_read, _ADDRESS_FAMILY[family]).result()
+
+
+def _read(family: int) -> frozenset[bytes]:
+    # The import costs 13 MB, and many nodes never need it.
+    import pyroute2
+
+    try:
+        with pyroute2.IPRoute(groups=0) as routes:
+            # On a point-to-point link, IFA_ADDRESS is the peer's. A kernel that lacks the family
+            # answers with the other families' addresses.
+            return frozenset(
+                socket.inet_pton(family, entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS"))
+                for entry in routes.get_addr(family=family)
+                if entry["family"] == family
+            )
+    except pyroute2.NetlinkError as error:
+        raise OSError(error.code, os.strerror(error.code)) from error
+
+
+class LazyLocalIps:
+    """`local_ips`, read when it is first looked in."""
+
+    def __init__(self, family: Family) -> None:
+        self._family = family
+
+    @cached_property
+    def _ips(self) -> frozenset[bytes]:
+        return local_ips(self._family)
+
+    def __contains__(self, ip: object) -> bool:
+        return ip in self._ips
+
+
+async def watch_addresses(on_change: Callable[[], None]) -> None:
+    """Call back after addresses are added or removed, once for each burst, until cancelled."""
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as events:
+        events.setblocking(False)
+        events.bind((0, _RTMGRP_IPV4_IFADDR | _RTMGRP_IPV6_IFADDR))
+        try:
+            while True:
+                # uvloop stops polling a socket that has overflowed, so register each time.
+                loop.add_reader(events.fileno(), readable.set)
+                await readable.wait()
+                loop.remove_reader(events.fileno())
+                readable.clear()
+                if _drain(events):
+                    on_change()
+        finally:
+            loop.remove_reader(events.fileno())
+
+
+def _drain(events: socket.socket) -> bool:
+    """Discard the queued notifications; return whether there were any."""
+    notified = False
+    while True:
+        try:
+            events.recv(1)
+        except BlockingIOError:
+            return notified
+        except OSError as error:
+            # An overflow loses only details, which nobody reads.
+            if error.errno != errno.ENOBUFS:
+                raise
+        notified = True
