@@ -1,0 +1,134 @@
+import json
+
+import pytest
+import yaml
+
+from kproxy.core.objects import EndpointSlice, Key, Service
+from kproxy.errors import KproxyError
+from kproxy.sources.manifests import decoding
+from kproxy.sources.manifests.decoding import decode_objects
+
+SERVICE = """\
+apiVersion: v1
+kind: Service
+metadata:
+  name: web
+spec:
+  clusterIP: 10.96.0.10
+  ports:
+  - port: 80
+"""
+SLICE = """\
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata: {name: web-1, labels: {kubernetes.io/service-name: web}}
+addressType: IPv4
+ports: [{port: 8080}]
+endpoints:
+- addresses: [10.244.1.5]
+"""
+
+
+def decode(text):
+    return decode_objects(text.encode(), "f")
+
+
+def as_list(*texts):
+    return json.dumps({"items": [yaml.safe_load(t) for t in texts], "kind": "List"}, indent=1)
+
+
+def test_the_api_defaults_are_applied():
+    service, endpoint_slice = decode(f"{SERVICE}  type: ''\n---\n{SLICE}")
+    assert (service.key, service.spec.type) == (Key("default", "web"), "ClusterIP")
+    assert (service.spec.ports[0].protocol, service.spec.ports[0].target_port) == ("TCP", 80)
+    assert (endpoint_slice.ports[0].name, endpoint_slice.ports[0].protocol) == ("", "TCP")
+
+
+def test_other_kinds_and_other_groups_are_skipped():
+    knative = "apiVersion: serving.knative.dev/v1\nkind: Service\nspec: {ports: 1}"
+    text = f"kind: Namespace\n---\napiVersion: apps/v1\nkind: Deployment\n---\n{knative}\n---\n"
+    assert decode(text + SERVICE) == decode(SERVICE)
+
+
+def test_fields_that_a_template_left_empty_are_absent():
+    text = SERVICE.replace("  name: web", "  name: web\n  labels:") + "    nodePort:\n  selector:\n"
+    assert decode(text) == decode(SERVICE)
+
+
+def test_lists_read_like_their_items():
+    expected = decode(f"{SERVICE}---\n{SLICE}")
+    assert [type(obj) for obj in expected] == [Service, EndpointSlice]
+    assert decode(as_list(SERVICE, SLICE)) == expected
+    assert decode(json.dumps(json.loads(as_list(SERVICE, SLICE))["items"])) == expected
+    bare = {key: yaml.safe_load(SERVICE)[key] for key in ("metadata", "spec")}
+    assert decode(yaml.dump({"kind": "ServiceList", "items": [bare]})) == expected[:1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_large_json_gives_the_same_objects_without_the_slow_reader(monkeypatch, encoding):
+    text = as_list(SERVICE, "kind: Namespace", SLICE)
+    expected = decode(text)
+    monkeypatch.delattr(decoding.documents, "read_documents")
+    assert decode_objects((text + " " * 2**20).encode(encoding), "f") == expected
+
+
+def test_a_wrong_value_in_large_json_still_gets_its_line():
+    text = as_list(SLICE, SERVICE.replace("80", "0"))
+    line = text[: text.index('"port": 0')].count("\n") + 1
+    with pytest.raises(KproxyError, match=rf"f:{line}: items\[1\].spec.ports\[0\].port: 0 is not"):
+        decode(text + " " * 2**20)
+
+
+def test_legacy_endpoints_become_a_slice_for_each_family():
+    v4, v6 = decode("""
+kind: Endpoints
+metadata: {name: web}
+subsets:
+- addresses: [{ip: 10.0.0.1, nodeName: a}, {ip: "fd00::1"}]
+  notReadyAddresses: [{ip: 10.0.0.2}]
+  ports: [{port: 8080}]
+""")
+    assert [(e.addresses[0], e.conditions.ready, e.node_name) for e in v4.endpoints] == [
+        ("10.0.0.1", True, "a"),
+        ("10.0.0.2", False, ""),
+    ]
+    assert (v6.address_type, v6.ports[0].name, v6.ports[0].port) == ("IPv6", "", 8080)
+    assert v4.metadata.labels == {"kubernetes.io/service-name": "web"}
+
+
+def test_values_that_an_old_cluster_could_store_get_through():
+    [service] = decode(f"""{SERVICE}
+  loadBalancerSourceRanges: [" 10.0.0.5/8 ", "fd00::/8"]
+  externalIPs: [192.0.2.1, 192.0.2.1]
+status: {{loadBalancer: {{ingress: [{{ip: 192.0.2.010}}, {{ip: "fd00::192.0.2.1"}}]}}}}
+""")
+    assert [i.ip for i in service.status.load_balancer.ingress] == [
+        "192.0.2.010",
+        "fd00::192.0.2.1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("port: 80\n", "port: '80'\n", "8: spec.ports[0].port: expected a whole number, got text"),
+        ("port: 80\n", "port: 70000\n", "8: spec.ports[0].port: 70000 is not a port"),
+        ("port: 80\n", "name: a\n", "8: spec.ports[0].port: is required"),
+        ("  - port: 80\n", "", "7: spec.ports: is required"),
+        ("- port: 80\n", "- port: 80\n  - port: 81\n", "9: spec.ports[1].name: each port needs"),
+        ("80\n", "80\n    protocol: tcp\n", "9: spec.ports[0].protocol: 'tcp' is not one of TCP,"),
+        ("0.10", "0.300", "6: spec.clusterIP: '10.96.0.300' is not an IP address"),
+        ("clusterIP", "clusterIp", "6: spec.clusterIp: unknown field; write clusterIP"),
+        ("name: web\n", "name: no\n", "4: metadata.name: expected text, got true or false; put"),
+        ("name: web\n", 'name: "a\\nb"\n', "4: metadata.name: 'a\\nb' is not a valid name"),
+        ("kind: Service", "kind: service", "2: kind: write Service, not service"),
+        ("kind: Service", "", "1: kind: is required"),
+        ("10.244.1.5", "'fd00::1'", "16: endpoints[0].addresses[0]: 'fd00::1' is not an IPv4"),
+        ("addressType: IPv4", "", "10: addressType: '' is not one of IPv4, IPv6"),
+        (SERVICE, "Error from server\n", "1: expected a Kubernetes object, got 'Error from"),
+    ],
+)
+def test_a_wrong_value_gets_file_line_field_and_cause(old, new, message):
+    with pytest.raises(KproxyError) as error:
+        decode(f"{SERVICE}---\n{SLICE}".replace(old, new))
+    assert str(error.value).startswith(f"f:{message}")
