@@ -1,0 +1,169 @@
+"""Requests to the API server. Every failure is an `ApiError` that says what to change."""
+
+import json
+import os
+import ssl
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager
+from http import HTTPStatus
+from typing import Any
+
+import aiohttp
+from multidict import CIMultiDict
+from prometheus_client import CollectorRegistry
+from yarl import URL
+
+from kproxy import __version__
+from kproxy.config.settings import ClientConnection
+from kproxy.sources.api import faults, kubeconfig, library, proxies
+from kproxy.sources.api.credentials import Credentials
+from kproxy.sources.api.metrics import RequestMetrics
+from kproxy.sources.api.pacing import RateLimiter
+
+CONNECT_TIMEOUT = 10.0
+SILENCE_LIMIT = 55.0
+MAX_BODY = 16 << 20
+_MAX_ERROR_BODY = 64 << 10
+_READ_BUFFER = 256 << 10
+
+Query = Mapping[str, str]
+
+
+class _Transport(library.RESTClientObject):  # type: ignore[misc]
+    """The library's transport, with our TLS context and our choice of proxy."""
+
+    def __init__(self, tls: ssl.SSLContext, server_name: str, proxy: str | None) -> None:
+        self.tls = tls
+        self.server_hostname = server_name
+        self.proxy = proxy
+        self.proxy_headers = None
+        # No DNS cache: the control plane's name may move during the very outage being retried.
+        connector = aiohttp.TCPConnector(ssl=tls, use_dns_cache=False)
+        self.pool_manager = aiohttp.ClientSession(connector=connector, read_bufsize=_READ_BUFFER)
+
+
+class Client:
+    def __init__(self, connection: ClientConnection, registry: CollectorRegistry | None) -> None:
+        self._cluster, self._user = kubeconfig.find(connection)
+        self.server: str = self._cluster.server
+        self._host = URL(self.server).raw_authority
+        self._proxy = proxies.choose(self._cluster, os.environ)
+        self._credentials = Credentials(self._cluster, self._user)
+        self._limiter = RateLimiter(connection.qps, connection.burst)
+        self._metrics = RequestMetrics(registry)
+        self._transport: _Transport | None = None
+
+    async def get(self, path: str, query: Query | None = None) -> Any:
+        return await self._json(self.stream("GET", path, query))
+
+    async def post(self, path: str, body: object) -> Any:
+        return await self._json(self.stream("POST", path, body=body))
+
+    async def stream(
+        self, method: str, path: str, query: Query | None = None, body: object = None
+    ) -> AsyncGenerator[bytes]:
+        """Yield the answer as it arrives."""
+        labels = self._host, method
+        self._metrics.throttled.labels(*labels).observe(await self._limiter.wait())
+        self._metrics.sent.labels(*labels).observe(len(json.dumps(body)) if body else 0)
+        start, size = time.monotonic(), 0
+        try:
+            async with aclosing(self._exchange(method, path, query, body, SILENCE_LIMIT)) as chunks:
+                async for chunk in chunks:
+                    size += len(chunk)
+                    yield chunk
+        finally:
+            self._metrics.duration.labels(*labels).observe(time.monotonic() - start)
+            self._metrics.received.labels(*labels).observe(size)
+
+    def watch(self, path: str, query: Query, silence_limit: float) -> AsyncGenerator[bytes]:
+        """Like `stream`, but as in Go's client a watch is neither throttled nor timed."""
+        return self._exchange("GET", path, {**query, "watch": "true"}, None, silence_limit)
+
+    async def authenticate(self) -> tuple[_Transport, str]:
+        """Return a transport with today's certificates, and the Authorization header."""
+        identity = await self._credentials.current()
+        old = transport = self._transport
+        if transport is None or transport.tls is not identity.tls:
+            transport = _Transport(identity.tls, self._cluster.tls_server_name, self._proxy)
+            self._transport = transport
+            if old:  # an open connection would go on presenting the old certificate
+                await old.close()
+        return transport, identity.authorization
+
+    async def close(self) -> None:
+        if self._transport:
+            await self._transport.close()
+
+    async def _exchange(
+        self, method: str, path: str, query: Query | None, body: object, silence_limit: float
+    ) -> AsyncGenerator[bytes]:
+        transport, authorization = await self.authenticate()
+        timeout = aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT, sock_read=silence_limit)
+        response = None
+        try:
+            response = await transport.request(
+                method,
+                self.server + path,
+                query_params=query,
+                headers=self._headers(authorization),
+                body=body,
+                _preload_content=False,
+                _request_timeout=timeout,
+            )
+            self._metrics.requests.labels(response.status, self._host, method).inc()
+            async with response:
+                if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+                    raise await self._refusal(response)
+                while chunk := await response.content.readany():
+                    yield chunk
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            if response is None:
+                self._metrics.requests.labels("<error>", self._host, method).inc()
+            raise faults.unreachable(self.server, self._proxy, error) from error
+
+    def _headers(self, authorization: str) -> CIMultiDict[str]:
+        headers = [
+            ("Accept", "application/json"),
+            ("Accept-Encoding", "identity"),
+            ("User-Agent", f"kproxy/{__version__}"),
+            ("Authorization", authorization),
+            ("Impersonate-User", self._user.as_user),
+            *(("Impersonate-Group", group) for group in self._user.as_groups),
+        ]
+        return CIMultiDict((name, value) for name, value in headers if value)
+
+    async def _refusal(self, response: aiohttp.ClientResponse) -> faults.ApiError:
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            self._credentials.refused()
+        body = b""
+        while chunk := await response.content.read(_MAX_ERROR_BODY - len(body)):
+            body += chunk
+        retry_after = response.headers.get("Retry-After", "")
+        return faults.refusal(self.server, body, response.status, retry_after)
+
+    async def _json(self, chunks: AsyncGenerator[bytes]) -> Any:
+        body = bytearray()
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                body += chunk
+                if len(body) > MAX_BODY:
+                    raise faults.garbled(self.server, f"an answer over {MAX_BODY >> 20} MiB")
+        try:
+            return json.loads(body)
+        except (ValueError, RecursionError):
+            raise faults.garbled(self.server, "an answer that is not JSON") from None
+
+
+@asynccontextmanager
+async def connect(
+    connection: ClientConnection, registry: CollectorRegistry | None = None
+) -> AsyncIterator[Client]:
+    """Check the kubeconfig and the credentials. The server need not be up yet."""
+    client = Client(connection, registry)
+    try:
+        await client.authenticate()
+        yield client
+    finally:
+        await client.close()

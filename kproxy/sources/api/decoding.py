@@ -1,0 +1,149 @@
+"""Turns the bytes of a list or a watch into objects, however they are split. No I/O."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from msgspec import Raw, Struct
+from msgspec.json import Decoder
+
+from kproxy.core.objects import ApiObject, Kind
+from kproxy.sources.api.faults import DECODE_ERRORS
+
+# etcd stores objects of up to 1.5 MiB, and JSON can spell a byte with six.
+MAX_LINE = 16 << 20
+MAX_UNDECODED = 64 << 20
+
+T = TypeVar("T")
+
+
+class Garbled(Exception):
+    """The bytes are not a list or a watch. The message says what they are."""
+
+
+class Metadata(Struct, rename="camel"):
+    name: str = ""
+    namespace: str = ""
+    resource_version: str = ""
+
+
+class Unusable(NamedTuple):
+    """An object that does not have its kind's shape."""
+
+    metadata: Metadata
+    reason: str
+
+
+class Event(Struct):
+    type: str
+    object: Raw
+
+
+class _Named(Struct):
+    metadata: Metadata
+
+
+class _List(Struct, Generic[T]):
+    items: list[T] | None
+    metadata: Metadata | None = None
+
+
+_EVENT = Decoder(Event)
+_NAMED = Decoder(_Named)
+_RAW_LIST = Decoder(_List[Raw])
+
+
+def metadata(raw: Raw) -> Metadata:
+    """The object's name and version, which are empty if even they cannot be read."""
+    try:
+        return _NAMED.decode(raw).metadata
+    except DECODE_ERRORS:
+        return Metadata()
+
+
+class ObjectDecoder:
+    def __init__(self, kind: Kind) -> None:
+        self._decoder: Decoder[ApiObject] = Decoder(kind)
+
+    def decode(self, raw: Raw) -> ApiObject | Unusable:
+        try:
+            return self._decoder.decode(raw)
+        except DECODE_ERRORS as error:
+            return Unusable(metadata(raw), str(error))
+
+
+class ListDecoder:
+    """Decodes a list piece by piece, because the server's cache does not page.
+
+    Scanning for the end of each item in Python would cost more than decoding it. So guess: cut
+    where the server's encoder seems to begin an item, and close the brackets. The piece is valid
+    JSON only if the guess was right. After a wrong guess, or none, the bytes wait for more.
+    """
+
+    _BETWEEN_ITEMS = b'},{"metadata":'
+
+    def __init__(self, kind: Kind) -> None:
+        self.resource_version = ""
+        self._typed: Decoder[_List[Any]] = Decoder(_List[kind])  # type: ignore[valid-type]
+        self._objects = ObjectDecoder(kind)
+        self._pending = bytearray()
+        self._next_try = 0
+
+    def feed(self, chunk: bytes) -> Sequence[ApiObject | Unusable]:
+        self._pending += chunk
+        if len(self._pending) < self._next_try:
+            return ()
+        cut = self._pending.rfind(self._BETWEEN_ITEMS) + 1
+        if cut and (items := self._decode(self._pending[:cut] + b"]}")):
+            self._pending[: cut + 1] = b'{"items":['
+            self._next_try = 0
+            return items
+        if len(self._pending) >= MAX_UNDECODED:
+            raise Garbled(f"a list with no end to an item in {MAX_UNDECODED >> 20} MiB")
+        self._next_try = min(2 * len(self._pending), MAX_UNDECODED)  # keeps the work linear
+        return ()
+
+    def finish(self) -> Sequence[ApiObject | Unusable]:
+        items = self._decode(self._pending)
+        if items is None or not self.resource_version:
+            raise Garbled("an answer that is not a whole list")
+        return items
+
+    def _decode(self, piece: bytearray) -> Sequence[ApiObject | Unusable] | None:
+        try:
+            decoded = self._typed.decode(piece)
+            items = decoded.items or []
+        except DECODE_ERRORS:
+            try:
+                decoded = _RAW_LIST.decode(piece)
+            except DECODE_ERRORS:
+                return None
+            items = [self._objects.decode(raw) for raw in decoded.items or ()]
+        if decoded.metadata:
+            self.resource_version = decoded.metadata.resource_version
+        return items
+
+
+class WatchDecoder:
+    """A watch is one event per line."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+
+    @property
+    def mid_line(self) -> bool:
+        return bool(self._pending)
+
+    def feed(self, chunk: bytes) -> Iterator[Event]:
+        *lines, rest = chunk.split(b"\n")
+        if lines and self._pending:
+            lines[0] = bytes(self._pending) + lines[0]
+            self._pending.clear()
+        self._pending += rest
+        for line in lines:
+            if line and not line.isspace():
+                try:
+                    yield _EVENT.decode(line)
+                except DECODE_ERRORS:
+                    raise Garbled("a line that is not a watch event") from None
+        if len(self._pending) > MAX_LINE:
+            raise Garbled(f"a watch event over {MAX_LINE >> 20} MiB")

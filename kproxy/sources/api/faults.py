@@ -1,0 +1,93 @@
+"""What can go wrong between kproxy and the API server, in words that say what to change."""
+
+import ssl
+from http import HTTPStatus
+
+import aiohttp
+import msgspec
+
+from kproxy.errors import KproxyError
+
+# What msgspec raises for bytes that are not the JSON it was asked for.
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_MAX_QUOTED = 400
+
+
+class ApiError(KproxyError):
+    """A request failed. `status` is 0 if the server did not refuse it in so many words."""
+
+    def __init__(self, message: str, status: int = 0, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+
+class HistoryLost(ApiError):
+    """The changes since our resourceVersion cannot be had. Only a new list will do."""
+
+
+class _Cause(msgspec.Struct):
+    reason: str = ""
+
+
+class _Details(msgspec.Struct, rename="camel"):
+    retry_after_seconds: int = 0
+    causes: list[_Cause] = []
+
+
+class _Status(msgspec.Struct):
+    code: int = 0
+    message: str = ""
+    details: _Details = msgspec.field(default_factory=_Details)
+
+
+def refusal(server: str, body: bytes, code: int = 0, retry_after: str = "") -> ApiError:
+    """Explain an HTTP error, or the Status in a watch's ERROR event."""
+    try:
+        status = msgspec.json.decode(body, type=_Status)
+    except DECODE_ERRORS:  # a load balancer's error page, say
+        status = _Status(message=body.decode(errors="replace"))
+    code = code or status.code
+    message = f"the API server at {server} answered {code}: {one_line(status.message)}"
+    if code == HTTPStatus.UNAUTHORIZED:
+        message += "; renew the token or client certificate, or check that it is this cluster's"
+    elif code == HTTPStatus.FORBIDDEN:
+        message += "; grant that right, for example by binding the ClusterRole system:node-proxier"
+    delay = float(retry_after) if retry_after.isdecimal() else status.details.retry_after_seconds
+    too_new = _Cause("ResourceVersionTooLarge") in status.details.causes
+    error = HistoryLost if code == HTTPStatus.GONE or too_new else ApiError
+    return error(message, code, delay)
+
+
+def unreachable(server: str, proxy: str | None, error: Exception) -> ApiError:
+    """Explain a connection that failed."""
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+    reason = one_line(str(cause)) or type(cause).__name__
+    advice = "check that it is up, and the address in the kubeconfig or --master"
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        reason = one_line(str(error.certificate_error))
+        advice = "check the kubeconfig's certificate-authority, server and tls-server-name"
+    elif isinstance(cause, ssl.SSLError):
+        advice = "check the server's scheme and port, and the client certificate"
+    elif isinstance(cause, TimeoutError):
+        reason = "no answer in time"
+    elif isinstance(cause, aiohttp.ClientPayloadError):
+        reason = "the connection broke during an answer"
+    elif isinstance(cause, aiohttp.ClientHttpProxyError):
+        reason = f"the proxy answered {cause.status}"  # its own text has the proxy's password
+    if proxy:
+        server += f" through the proxy {proxy.rpartition('@')[2]}"
+        advice += ", or add it to NO_PROXY"
+    return ApiError(f"cannot reach the API server at {server}: {reason}; {advice}")
+
+
+def garbled(server: str, what: str) -> ApiError:
+    return ApiError(
+        f"the API server at {server} sent {what}; check that address and any proxy in front of it"
+    )
+
+
+def one_line(text: str) -> str:
+    """Make another program's words fit to quote in a log line."""
+    printable = "".join(c if c.isprintable() else " " for c in text[:_MAX_QUOTED])
+    return " ".join(printable.split())

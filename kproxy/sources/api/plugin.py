@@ -1,0 +1,96 @@
+"""Runs a kubeconfig's exec plugin.
+
+kubernetes_asyncio's runner cannot stop a plugin that hangs, nor tell it about the cluster.
+"""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+import msgspec
+
+from kproxy.sources.api.faults import DECODE_ERRORS, ApiError, one_line
+from kproxy.sources.api.kubeconfig import Cluster, Exec
+
+TIME_LIMIT = 30.0
+MAX_OUTPUT = 1 << 20
+# A credential must still be valid when the request arrives.
+_MARGIN = timedelta(seconds=10)
+
+
+class Credential(msgspec.Struct, rename="camel"):
+    token: str = ""
+    client_certificate_data: str = ""
+    client_key_data: str = ""
+    expiration_timestamp: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+
+    @property
+    def expired(self) -> bool:
+        expiry = self.expiration_timestamp
+        return expiry is not None and expiry <= datetime.now(UTC) + _MARGIN
+
+
+class _Output(msgspec.Struct):
+    status: Credential
+
+
+async def run(plugin: Exec, cluster: Cluster) -> Credential:
+    try:
+        status, output, complaint = await _execute(plugin, cluster)
+        if status != 0:
+            reason = f"exited {status}: {complaint.decode(errors='replace')}"
+        else:
+            credential = msgspec.json.decode(output, type=_Output).status
+            if credential.token or credential.client_certificate_data:
+                return credential
+            reason = "printed neither a token nor a certificate"
+    except TimeoutError:
+        reason = f"did not finish in {TIME_LIMIT:g} s"
+    except OSError as error:
+        reason = f"cannot be run: {error.strerror} {plugin.install_hint}"
+    except (*DECODE_ERRORS, ValueError) as error:
+        reason = f"gave no ExecCredential: {error}"
+    raise ApiError(
+        f"the credential plugin {plugin.command!r} {one_line(reason)}; "
+        "correct the kubeconfig's exec section"
+    )
+
+
+async def _execute(plugin: Exec, cluster: Cluster) -> tuple[int, bytes, bytes]:
+    spec: dict[str, object] = {"interactive": False}
+    if plugin.provide_cluster_info:
+        spec["cluster"] = cluster
+    request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
+    variables = {variable.name: variable.value for variable in plugin.env or ()}
+    variables["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
+    process = await asyncio.create_subprocess_exec(
+        plugin.command,
+        *plugin.args or (),
+        env=os.environ | variables,
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+        start_new_session=True,  # so that its children can be ended with it
+    )
+    assert process.stdout
+    assert process.stderr
+    try:
+        async with asyncio.timeout(TIME_LIMIT):
+            output, complaint = await asyncio.gather(_read(process.stdout), _read(process.stderr))
+            return await process.wait(), output, complaint
+    except BaseException:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
+        raise
+
+
+async def _read(stream: asyncio.StreamReader) -> bytes:
+    """Read to the end, and keep the start."""
+    kept = b""
+    while chunk := await stream.read(MAX_OUTPUT):
+        kept += chunk[: MAX_OUTPUT - len(kept)]
+    return kept

@@ -1,0 +1,203 @@
+"""Keeps a sink up to date with one kind: list once, then watch from where the list ended."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from http import HTTPStatus
+from typing import NamedTuple
+
+from kproxy.core.objects import ApiObject, Key
+from kproxy.sources.api import decoding, faults
+from kproxy.sources.api.client import Client
+from kproxy.sources.api.decoding import Garbled, Unusable
+from kproxy.sources.api.faults import ApiError, HistoryLost
+from kproxy.sources.api.outage import OutageLog
+from kproxy.sources.api.pacing import Backoff
+from kproxy.sources.api.resources import Resource
+from kproxy.sources.base import Sink
+
+log = logging.getLogger(__name__)
+
+# Values of resourceVersion for a list. Any other means "from the cache, and no older than this".
+CACHED = "0"
+LATEST = ""
+
+
+class Timing(NamedTuple):
+    """In seconds. Each pair is a shortest and a longest time."""
+
+    # An idle watch is silent, and so is a dead peer. Asking the server to end each watch tells
+    # them apart: a live one does, and the next watch resumes on the same connection.
+    watch: tuple[int, int] = (45, 50)
+    grace: float = 5
+    retry: tuple[float, float] = (0.25, 15)
+    retry_absent: tuple[float, float] = (60, 600)
+
+
+class Reflector:
+    def __init__(
+        self, client: Client, resource: Resource, sink: Sink, outages: OutageLog, timing: Timing
+    ) -> None:
+        self._client = client
+        self._resource = resource
+        self._sink = sink
+        self._outages = outages
+        self._timing = timing
+        self._objects = decoding.ObjectDecoder(resource.kind)
+        # The resourceVersion of each object delivered, by "namespace/name": one string is half
+        # the size of a Key.
+        self._delivered: dict[str, str] = {}
+        self._version = CACHED
+        self._must_list = True
+        self._listed = False
+        self._absent = False
+        self._heard_at = time.monotonic()
+
+    def staleness(self) -> float:
+        """Seconds since the server last showed that we are up to date."""
+        return 0 if self._absent else time.monotonic() - self._heard_at
+
+    async def run(self) -> None:
+        backoff, absent_backoff = Backoff(*self._timing.retry), Backoff(*self._timing.retry_absent)
+        failing = False
+        while True:
+            try:
+                if self._must_list:
+                    await self._list()
+                # Only a watch that runs its course proves a recovery, so make that one short.
+                await self._watch(1 if failing else random.randint(*self._timing.watch))
+            except ApiError as error:
+                if self._means_absent(error):
+                    self._go_without(error)
+                    await asyncio.sleep(absent_backoff.delay())
+                    continue
+                self._note(error, repeated=failing)
+                failing = True
+                await asyncio.sleep(backoff.delay(error.retry_after))
+            else:
+                failing = False
+                backoff.reset()
+                self._outages.recovered(self._resource.name)
+
+    def _note(self, error: ApiError, *, repeated: bool) -> None:
+        # A watch that breaks once is routine: load balancers and restarts do that.
+        if repeated or not self._listed:
+            self._outages.failed(self._resource.name, error)
+        else:
+            log.debug("%s", error)
+        if isinstance(error, HistoryLost):
+            if self._must_list:  # not even a list can start there, as after a restore of etcd
+                self._version = LATEST
+            self._must_list = True
+
+    def _means_absent(self, error: ApiError) -> bool:
+        # A right that we have used is not gone for good: a starting server forbids everything.
+        forbidden = error.status == HTTPStatus.FORBIDDEN and self._version == CACHED
+        return self._resource.optional and (forbidden or error.status == HTTPStatus.NOT_FOUND)
+
+    def _go_without(self, error: ApiError) -> None:
+        if not self._absent:
+            level = logging.WARNING if error.status == HTTPStatus.FORBIDDEN else logging.INFO
+            log.log(level, "going without %s: %s", self._resource.name, error)
+        self._absent, self._must_list, self._version = True, True, CACHED
+        self._outages.recovered(self._resource.name)
+        self._finish_list(set(self._delivered))
+
+    async def _list(self) -> None:
+        unseen = set(self._delivered)
+        decoder = decoding.ListDecoder(self._resource.kind)
+        async with aclosing(read_list(self._client, self._resource, self._version, decoder)) as it:
+            async for batch in it:
+                for obj in batch:
+                    unseen.discard(self._update(obj))
+        self._absent, self._must_list, self._version = False, False, decoder.resource_version
+        self._heard_at = time.monotonic()
+        self._finish_list(unseen)
+
+    def _finish_list(self, unseen: set[str]) -> None:
+        for name in unseen:
+            self._delete(name)
+        if not self._listed:
+            self._listed = True
+            self._sink.listed(self._resource.kind)
+
+    async def _watch(self, seconds: int) -> None:
+        query = self._resource.selectors | {
+            "resourceVersion": self._version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(seconds),
+        }
+        chunks = self._client.watch(self._resource.path, query, seconds + self._timing.grace)
+        decoder = decoding.WatchDecoder()
+        start = time.monotonic()
+        try:
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    for event in decoder.feed(chunk):
+                        self._apply(event)
+        except Garbled as error:
+            # Resuming would fetch the same line again.
+            raise HistoryLost(str(faults.garbled(self._client.server, str(error)))) from None
+        if decoder.mid_line:
+            raise faults.garbled(self._client.server, "half a watch event")
+        if time.monotonic() - start < min(seconds / 2, 1):
+            raise faults.garbled(self._client.server, "a watch that ended at once")
+        self._heard_at = time.monotonic()
+
+    def _apply(self, event: decoding.Event) -> None:
+        match event.type:
+            case "ADDED" | "MODIFIED":
+                obj = self._objects.decode(event.object)
+                self._update(obj)
+                version = obj.metadata.resource_version
+            case "DELETED":
+                metadata = decoding.metadata(event.object)
+                self._delete(f"{metadata.namespace}/{metadata.name}")
+                version = metadata.resource_version
+            case "BOOKMARK":
+                version = decoding.metadata(event.object).resource_version
+            case "ERROR":
+                raise faults.refusal(self._client.server, bytes(event.object))
+            case _:
+                raise Garbled("a watch event of an unknown type")
+        self._version = version or self._version
+        self._heard_at = time.monotonic()
+
+    def _update(self, obj: ApiObject | Unusable) -> str:
+        """Deliver the object unless the sink has this version, and return its name."""
+        name = f"{obj.metadata.namespace}/{obj.metadata.name}"
+        version = obj.metadata.resource_version
+        if not version or self._delivered.get(name) != version:
+            self._delivered[name] = version
+            if isinstance(obj, Unusable):
+                warn_unusable(self._resource, obj)
+            else:
+                self._sink.update(obj)
+        return name
+
+    def _delete(self, name: str) -> None:
+        if self._delivered.pop(name, None) is not None:
+            self._sink.delete(self._resource.kind, Key(*name.split("/", 1)))
+
+
+async def read_list(
+    client: Client, resource: Resource, version: str, decoder: decoding.ListDecoder
+) -> AsyncGenerator[Sequence[ApiObject | Unusable]]:
+    """Yield a list's objects a few at a time, as they arrive."""
+    query = resource.selectors | ({"resourceVersion": version} if version else {})
+    try:
+        async with aclosing(client.stream("GET", resource.path, query)) as chunks:
+            async for chunk in chunks:
+                yield decoder.feed(chunk)
+                await asyncio.sleep(0)  # reading does not yield while there is more to read
+        yield decoder.finish()
+    except Garbled as error:
+        raise faults.garbled(client.server, str(error)) from None
+
+
+def warn_unusable(resource: Resource, obj: Unusable) -> None:
+    key = Key(obj.metadata.namespace, obj.metadata.name)
+    log.warning("skipping %s %r: %s", resource.kind.kind, str(key), faults.one_line(obj.reason))

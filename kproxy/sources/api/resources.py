@@ -1,0 +1,39 @@
+"""Where each kind is in the API, and which of its objects a proxy needs."""
+
+from typing import NamedTuple
+
+from kproxy.core.objects import (
+    HEADLESS_LABEL,
+    PROXY_NAME_LABEL,
+    EndpointSlice,
+    Kind,
+    Node,
+    Service,
+    ServiceCIDR,
+)
+
+
+class Resource(NamedTuple):
+    kind: Kind
+    path: str
+    selectors: dict[str, str]
+    # Servers before 1.33 have no ServiceCIDRs, and their roles no right to them.
+    optional: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+def resources(node_name: str, *, everything: bool) -> list[Resource]:
+    """The selectors are kube-proxy's."""
+    ours = {"labelSelector": f"!{HEADLESS_LABEL},!{PROXY_NAME_LABEL}"}
+    services = ours | {"fieldSelector": "spec.clusterIP!=None"}
+    return [
+        Resource(Service, "/api/v1/services", {} if everything else services),
+        Resource(
+            EndpointSlice, "/apis/discovery.k8s.io/v1/endpointslices", {} if everything else ours
+        ),
+        Resource(Node, "/api/v1/nodes", {"fieldSelector": f"metadata.name={node_name}"}),
+        Resource(ServiceCIDR, "/apis/networking.k8s.io/v1/servicecidrs", ours, optional=True),
+    ]

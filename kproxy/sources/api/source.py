@@ -1,0 +1,70 @@
+"""The API server as a source of objects."""
+
+import asyncio
+from http import HTTPStatus
+
+from prometheus_client import CollectorRegistry, Gauge
+
+from kproxy.core.objects import ApiObject
+from kproxy.sources.api import reflector
+from kproxy.sources.api.client import Client
+from kproxy.sources.api.decoding import ListDecoder, Unusable
+from kproxy.sources.api.faults import ApiError
+from kproxy.sources.api.outage import OutageLog
+from kproxy.sources.api.reflector import Reflector, Timing
+from kproxy.sources.api.resources import Resource, resources
+from kproxy.sources.base import Sink
+
+TIMING = Timing()
+
+
+class ApiSource:
+    """With `everything`, headless Services and other proxies' are included."""
+
+    def __init__(
+        self,
+        client: Client,
+        node_name: str,
+        registry: CollectorRegistry | None = None,
+        *,
+        everything: bool = False,
+    ) -> None:
+        self._client = client
+        self._resources = resources(node_name, everything=everything)
+        self._staleness = Gauge(
+            "kproxy_api_staleness_seconds",
+            "Time since the API server last showed that we are up to date. Under 60 when well.",
+            ["resource"],
+            registry=registry,
+        )
+
+    async def follow(self, sink: Sink) -> None:
+        outages = OutageLog(self._client.server)
+        async with asyncio.TaskGroup() as tasks:
+            for resource in self._resources:
+                follower = Reflector(self._client, resource, sink, outages, TIMING)
+                self._staleness.labels(resource.name).set_function(follower.staleness)
+                tasks.create_task(follower.run(), name=f"follow {resource.name}")
+
+    async def load(self) -> list[ApiObject]:
+        objects: list[ApiObject] = []
+        for resource in self._resources:
+            try:
+                objects += await self._load(resource)
+            except ApiError as error:
+                absent = error.status in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+                if not (resource.optional and absent):
+                    raise
+        return objects
+
+    async def _load(self, resource: Resource) -> list[ApiObject]:
+        objects: list[ApiObject] = []
+        decoder = ListDecoder(resource.kind)
+        # Someone who has just changed an object expects to see the change.
+        async for batch in reflector.read_list(self._client, resource, reflector.LATEST, decoder):
+            for obj in batch:
+                if isinstance(obj, Unusable):
+                    reflector.warn_unusable(resource, obj)
+                else:
+                    objects.append(obj)
+        return objects
