@@ -1,0 +1,11 @@
+"""The nftables back end: a few shared chains, with Services as elements of maps.
+
+    layout     the sets and maps, and how their elements are encoded
+    skeleton   the chains at the hooks
+    translate  one Service's plan to elements and the chains that they need
+    ruleset    all Services together, and the difference that a change makes
+    render     a ruleset as text
+
+Those are pure. `library` (chains, as text) and `kernel` (elements, as netlink messages) do the
+I/O, `table` keeps one table in step with a ruleset, and `backend` is the way in.
+"""

@@ -1,0 +1,194 @@
+"""The way in: `Backend` for nftables."""
+
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+
+from kproxy.backends.base import Listing, SyncError, Tally, UnsupportedError
+from kproxy.backends.nftables import render, skeleton
+from kproxy.backends.nftables.declare import Wanted, commands
+from kproxy.backends.nftables.kernel import Kernel, TableLink
+from kproxy.backends.nftables.layout import TABLE, layout_of
+from kproxy.backends.nftables.library import Library, ScriptError
+from kproxy.backends.nftables.table import Table
+from kproxy.backends.nftables.translate import sample_chain
+from kproxy.core.net import Family
+from kproxy.core.objects import Key
+from kproxy.core.plan import Changes, Frontend, NodePlan, ServicePlan
+from kproxy.errors import KproxyError
+
+log = logging.getLogger(__name__)
+
+# Serves while a table that cannot be edited into shape is replaced. Tables cannot be renamed.
+STAND_IN = f"{TABLE}-stand-in"
+
+_BYTE_TALLIES = (Tally.BYTES_TO_ENDPOINTS, Tally.BYTES_FROM_ENDPOINTS)
+
+
+class Session:
+    """The connections that both families share, so that neither takes the other for a stranger."""
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return Kernel()
+
+    @cached_property
+    def library(self) -> Library:
+        return Library()
+
+
+class NftablesBackend:
+    def __init__(self, family: Family, session: Session) -> None:
+        self._family, self._session = family, session
+        self._layout = layout_of(family)
+        self._table: Table | None = None
+        # The count of others' commits when the skeleton, and the whole table, were last right.
+        self._skeleton_checked = self._audited = 0
+        self._scrape_lock = threading.Lock()
+
+    def probe(self, node: NodePlan) -> None:
+        with _kernel_errors(UnsupportedError, "this kernel has no nf_tables"):
+            self._session.kernel.foreign_commits()
+        chains = [Wanted(chain) for chain in (*skeleton.chains(node), sample_chain(node))]
+        lines = [line for line, _ in commands(f"{self._layout.ip} {TABLE}-probe", chains)]
+        try:
+            self._session.library.run(lines, check_only=True)
+        except ScriptError as error:
+            rule = f" in `{lines[error.line]:.100}`" if error.line is not None else ""
+            raise UnsupportedError(
+                f"this kernel cannot load kproxy's {self._family} nftables rules: {error}{rule}"
+            ) from None
+
+    def resync(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> set[Frontend]:
+        self._table = None
+        with _kernel_errors(SyncError, "nftables refused a full sync"):
+            foreign_commits = self._session.kernel.foreign_commits()
+            main = self._link(TABLE)
+            chains = main.chains()
+            serving = skeleton.ENTRY in chains and main.flags() == 0
+            had = set()
+            if not serving:
+                main.delete_table()
+                self._table = self._converge(TABLE, node, plans)
+            elif skeleton.marker(node) not in chains:
+                self._table = self._replace(node, plans, "it has another layout")
+            else:
+                had = self._frontends()
+                try:
+                    self._table = self._converge(TABLE, node, plans)
+                except (SyncError, OSError) as error:
+                    self._table = self._replace(node, plans, str(error))
+            self._link(STAND_IN).delete_table()
+        self._skeleton_checked = self._audited = foreign_commits
+        return had - {each.frontend for plan in plans.values() for _, each in plan.frontends()}
+
+    def sync(self, node: NodePlan, changes: Changes) -> None:
+        table = self._table
+        assert table, "sync needs a resync first"
+        if node != table.ruleset.node:
+            plans = {**table.ruleset.plans, **changes}
+            self.resync(node, {key: plan for key, plan in plans.items() if plan})
+            return
+        self._table = None
+        with _kernel_errors(SyncError, "nftables refused a change"):
+            table.update(changes)
+        self._table = table
+
+    def tidy(self) -> None:
+        if self._table:
+            with _kernel_errors(SyncError, "cannot delete unused chains"):
+                self._table.tidy()
+
+    def flushed(self) -> bool:
+        with _kernel_errors(SyncError, "cannot read the rules"):
+            foreign_commits = self._session.kernel.foreign_commits()
+            if not self._table or foreign_commits == self._skeleton_checked:
+                return False
+            if self._table.skeleton_changed():
+                return True
+        self._skeleton_checked = foreign_commits
+        return False
+
+    def audit(self) -> Iterator[str | None]:
+        with _kernel_errors(SyncError, "cannot read the rules"):
+            table, foreign_commits = self._table, self._session.kernel.foreign_commits()
+            if not table or foreign_commits == self._audited:
+                return
+            for finding in table.audit():
+                yield finding
+                if finding or self._table is not table:
+                    return
+        self._audited = foreign_commits
+
+    def read(self) -> Listing:
+        with _kernel_errors(KproxyError, "cannot read the rules"):
+            link = self._link(TABLE)
+            if link.flags() is None:
+                return Listing({}, {})
+            sets = (self._layout.named(name) for name in link.sets())
+            elements = {s: link.elements(s.name) for s in sets if s and not s.dynamic}
+            listed = self._session.library.run([f"list table {self._layout.ip} {TABLE}"])
+        return render.listing_of(self._layout, render.parse_chains(listed), elements)
+
+    def tallies(self) -> dict[tuple[Frontend, Tally], int]:
+        counts = {}
+        with self._scrape_lock, _kernel_errors(KproxyError, "cannot read the counters"):
+            for key, packets, size in self._scrape_link.counters(self._layout.tallies.name):
+                frontend, tally = self._layout.tally_of(key)
+                counts[frontend, tally] = size if tally in _BYTE_TALLIES else packets
+        return counts
+
+    def remove(self) -> bool:
+        self._table = None
+        with _kernel_errors(UnsupportedError, "this kernel has no nf_tables"):
+            self._session.kernel.foreign_commits()
+        with _kernel_errors(SyncError, "cannot delete the rules"):
+            return self._link(TABLE).delete_table() | self._link(STAND_IN).delete_table()
+
+    @cached_property
+    def _scrape_link(self) -> TableLink:
+        """Scrapes have a socket of their own, so that they never wait for a sync or delay one."""
+        return TableLink(Kernel(), self._family, TABLE)
+
+    def _link(self, name: str) -> TableLink:
+        return TableLink(self._session.kernel, self._family, name)
+
+    def _converge(self, name: str, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> Table:
+        table = Table(self._session.library, self._session.kernel, node, name)
+        table.converge(plans)
+        return table
+
+    def _replace(self, node: NodePlan, plans: Mapping[Key, ServicePlan], why: str) -> Table:
+        """Start afresh. One whole table is hooked throughout, and conntrack keeps open flows."""
+        stand_in = self._link(STAND_IN)
+        stand_in.delete_table()
+        try:
+            self._converge(STAND_IN, node, plans)
+        except (SyncError, OSError):
+            stand_in.delete_table()
+            raise
+        log.info("replacing table %s %s: %s", self._layout.ip, TABLE, why)
+        self._link(TABLE).delete_table()
+        return self._converge(TABLE, node, plans)
+
+    def _frontends(self) -> set[Frontend]:
+        found = (
+            self._layout.frontend_in(where, key)
+            for where in (self._layout.services, self._layout.node_ports)
+            for key in self._link(TABLE).elements(where.name)
+        )
+        return {frontend for frontend in found if frontend}
+
+
+@contextmanager
+def _kernel_errors(kind: type[KproxyError], what: str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        raise kind(
+            "not allowed to use nftables; run as root, or grant the capability NET_ADMIN"
+        ) from None
+    except (OSError, ScriptError) as error:
+        raise kind(f"{what}: {error}") from None

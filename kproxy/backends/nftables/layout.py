@@ -1,0 +1,221 @@
+"""The table's sets and maps, and the bytes of their elements.
+
+Every set is declared with `typeof`, and no rule uses an anonymous map: nft 1.0.6 crashes on what
+later versions store for the other forms, even in a table that is not its own.
+"""
+
+import re
+import struct
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple, TypeAlias
+from zlib import crc32
+
+from kproxy.backends.base import Tally
+from kproxy.core.net import Address, Family, Protocol, format_ip
+from kproxy.core.plan import Frontend, TrafficPolicy
+
+TABLE = "kproxy"
+# Raise this when an existing name or element would change its meaning.
+VERSION = 1
+
+# The kernel walks a map whenever a rule binds it, and the time to dump one grows with the square
+# of its size, so the large ones are split.
+SHARDS = 32
+# A frontend can use both pools at once. Each has its own range of slots in the same map.
+FIRST_SLOT = {TrafficPolicy.CLUSTER: 0, TrafficPolicy.LOCAL: 1_000_000}
+AFFINITY_ENTRIES_PER_SHARD = 65535
+
+# Each field of a concatenation is padded to four bytes. Numbers are in host order.
+_PORT = struct.Struct("!H2x")
+_PROTOCOL_PORT = struct.Struct("!B3xH2x")
+NUMBER = struct.Struct("=I")
+
+
+class Jump(NamedTuple):
+    chain: str
+    comment: str
+
+
+# The value of a plain set's element is empty.
+Value: TypeAlias = bytes | Jump
+Elements: TypeAlias = dict[bytes, Value]
+
+
+class Chain(NamedTuple):
+    name: str
+    rules: tuple[str, ...]
+    # The declaration of a base chain, such as "type nat hook output priority -90; policy accept;".
+    hook: str = ""
+    # The sets that its rules name.
+    sets: tuple["Set", ...] = ()
+
+
+class Field(NamedTuple):
+    expression: str
+    size: int
+    show: Callable[[bytes], str]
+
+
+class Set:
+    """A set or a map. A `Layout` makes one object for each name."""
+
+    def __init__(
+        self,
+        name: str,
+        key: tuple[Field, ...],
+        value: tuple[Field, ...] = (),
+        *,
+        options: str = "",
+    ) -> None:
+        self.name, self._key, self._value = name, key, value
+        self.keyword = "map" if value else "set"
+        self.holds_verdicts = value == _VERDICT
+        # Packets add its elements; we only ever delete some.
+        self.dynamic = "dynamic" in options
+        types = " : ".join(" . ".join(f.expression for f in side) for side in (key, value) if side)
+        self.declaration = f"typeof {types}; {options}".strip()
+
+    def show(self, key: bytes, value: Value) -> str:
+        """An element in nft's syntax."""
+        text = _show(self._key, key)
+        if isinstance(value, Jump):
+            return f'{text} comment "{value.comment}" : jump {value.chain}'
+        return f"{text} : {_show(self._value, value)}" if value else text
+
+
+def _show(fields: tuple[Field, ...], data: bytes) -> str:
+    words, start = [], 0
+    for field in fields:
+        words.append(field.show(data[start : start + field.size]))
+        start += field.size
+    return " . ".join(words)
+
+
+def _show_protocol(data: bytes) -> str:
+    return str(Protocol(data[0]) if data[0] in Protocol.__members__.values() else data[0])
+
+
+def _port(header: str) -> Field:
+    return Field(f"{header} dport", 4, lambda data: str(int.from_bytes(data[:2])))
+
+
+def _byte(bit: int) -> Field:
+    return Field(f"@nh,{bit},8", 4, lambda data: hex(data[0]))
+
+
+_VERDICT = (Field("verdict", 0, str),)
+_PROTOCOL = Field("meta l4proto", 4, _show_protocol)
+_NUMBER = Field("numgen random mod 1", 4, lambda data: str(int.from_bytes(data, sys.byteorder)))
+_SHARD_NAME = re.compile(r"(node-port-)?endpoints-(tcp|udp|sctp)-(\d\d)|affinity-(\d\d)")
+
+
+def constant(number: int) -> str:
+    """A number as part of a lookup key, where nft allows no literal."""
+    return f"numgen random mod 1{offset(number)}"
+
+
+def offset(number: int) -> str:
+    return f" offset {number}" if number else ""
+
+
+class Layout:
+    """The sets of one IP family's table. Get it from `layout_of`."""
+
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.ip = "ip" if family is Family.IPV4 else "ip6"
+        self._source = Field(f"{self.ip} saddr", family.size, format_ip)
+        self._destination = Field(f"{self.ip} daddr", family.size, format_ip)
+        self._shards: dict[str, Set] = {}
+        frontend = (self._destination, _PROTOCOL, _port("th"))
+        self.services = Set("services", frontend, _VERDICT)
+        self.node_ports = Set("node-ports", frontend[1:], _VERDICT)
+        self.cluster_ips = Set("cluster-ips", frontend[:1])
+        self.same_byte = Set("same-byte", (_byte(96), _byte(128)))
+        # Apart from the verdict maps, as an element's counter restarts when it is replaced.
+        self.tallies = Set("tallies", (*frontend, _NUMBER), options="counter;")
+
+    def verdicts(self, frontend: Frontend) -> Set:
+        return self.services if frontend.ip else self.node_ports
+
+    def endpoints(self, protocol: Protocol, node_port: bool, shard: int) -> Set:
+        """Maps a frontend and a slot to an endpoint.
+
+        There is one for each protocol: declared over `th dport`, nft 1.0.6 binds it wrongly.
+        """
+        name = f"{'node-port-' if node_port else ''}endpoints-{protocol}-{shard:02}"
+        if name not in self._shards:
+            address = (self._destination, _port(str(protocol)))
+            self._shards[name] = Set(name, (*address[node_port:], _NUMBER), address)
+        return self._shards[name]
+
+    def affinity(self, shard: int) -> Set:
+        """Holds a client's address with the two-number ID of the endpoint that it sticks to."""
+        name = f"affinity-{shard:02}"
+        if name not in self._shards:
+            options = f"size {AFFINITY_ENTRIES_PER_SHARD}; flags dynamic,timeout;"
+            self._shards[name] = Set(name, (self._source, _NUMBER, _NUMBER), options=options)
+        return self._shards[name]
+
+    def named(self, name: str) -> Set | None:
+        """The set that this layout would give the name to, if any."""
+        if match := _SHARD_NAME.fullmatch(name):
+            node_port, protocol, shard, affinity_shard = match.groups()
+            if affinity_shard:
+                return self.affinity(int(affinity_shard))
+            return self.endpoints(Protocol[protocol.upper()], bool(node_port), int(shard))
+        fixed = (self.services, self.node_ports, self.cluster_ips, self.same_byte, self.tallies)
+        return next((each for each in fixed if each.name == name), None)
+
+    def tally_key(self, frontend: Frontend, tally: Tally) -> bytes:
+        """A node port is counted under the unspecified address."""
+        padding = b"" if frontend.ip else bytes(self.family.size)
+        return padding + frontend_key(frontend) + NUMBER.pack(tally)
+
+    def tally_of(self, key: bytes) -> tuple[Frontend, Tally]:
+        start = 0 if any(key[: self.family.size]) else self.family.size
+        return frontend_of(key[start:-4]), Tally(NUMBER.unpack(key[-4:])[0])
+
+    def frontend_in(self, where: Set, key: bytes) -> Frontend | None:
+        """The frontend that an element belongs to, if it is one frontend's and well-formed."""
+        try:
+            if where.holds_verdicts:
+                return frontend_of(key)
+            if where is self.tallies:
+                return self.tally_of(key)[0]
+        except ValueError:
+            return None
+        match = _SHARD_NAME.fullmatch(where.name)
+        if not (match and match[2]):
+            return None
+        return Frontend(key[:-8], Protocol[match[2].upper()], _PORT.unpack(key[-8:-4])[0])
+
+
+@cache
+def layout_of(family: Family) -> Layout:
+    return Layout(family)
+
+
+def shard_of(key: bytes) -> int:
+    return crc32(key) % SHARDS
+
+
+def frontend_key(frontend: Frontend) -> bytes:
+    return frontend.ip + _PROTOCOL_PORT.pack(frontend.protocol, frontend.port)
+
+
+def frontend_of(key: bytes) -> Frontend:
+    protocol, port = _PROTOCOL_PORT.unpack(key[-8:])
+    return Frontend(key[:-8], Protocol(protocol), port)
+
+
+def slot_elements(frontend: Frontend, first: int, slots: tuple[Address, ...]) -> Elements:
+    port, number = _PORT.pack, NUMBER.pack
+    prefix = frontend.ip + port(frontend.port)
+    return {prefix + number(n): slot.ip + port(slot.port) for n, slot in enumerate(slots, first)}
+
+
+def endpoint_of(value: bytes) -> Address:
+    return Address(value[:-4], _PORT.unpack(value[-4:])[0])

@@ -1,0 +1,158 @@
+"""Keeps one kernel table in step with a ruleset."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+
+from kproxy.backends.base import SyncError
+from kproxy.backends.nftables.declare import Wanted, declare
+from kproxy.backends.nftables.kernel import Kernel, TableLink
+from kproxy.backends.nftables.layout import Elements, Set
+from kproxy.backends.nftables.library import Library
+from kproxy.backends.nftables.ruleset import Ruleset
+from kproxy.backends.nftables.translate import Fragment, affinity_id
+from kproxy.core.objects import Key
+from kproxy.core.plan import Changes, NodePlan, ServicePlan
+
+_PURGE_ATTEMPTS = 3
+
+
+class Table:
+    """After any exception its memory is unreliable: make another and `converge` it."""
+
+    def __init__(self, library: Library, kernel: Kernel, node: NodePlan, name: str) -> None:
+        self._library, self._kernel = library, kernel
+        self.ruleset = Ruleset(node)
+        self._link = TableLink(kernel, node.family, name)
+        self._title = f"{self.ruleset.layout.ip} {name}"
+        # Fingerprints of what we wrote, so that an audit needs no second copy of the ruleset.
+        self._chains: dict[str, int] = {}
+        self._sets: Counter[Set] = Counter()
+        # Unused chains and sets wait one round: packets may still be inside them, and kernels
+        # before 6.2 count a deleted element's jump as a use for a while.
+        self._unused: set[str] = set()
+        self._due: set[str] = set()
+
+    def converge(self, plans: Mapping[Key, ServicePlan]) -> None:
+        """Edit the table into shape from whatever it holds. An empty one is hooked last."""
+        wanted = self.ruleset.fill(plans)
+        chains, set_names = self._link.chains(), self._link.sets()
+        found = [where for name in set_names if (where := self.ruleset.layout.named(name))]
+        fixed = [Wanted(chain) for chain in self.ruleset.skeleton]
+        # The skeleton's sets must exist before their elements do.
+        fixed_sets = tuple({where: None for chain, _ in fixed for where in chain.sets})
+        self._declare([Wanted(fixed[0].chain._replace(sets=fixed_sets)), *self._missing(wanted)])
+        self._write(
+            (where, self._link.elements(where.name), wanted.elements.get(where, {}))
+            for where in dict.fromkeys((*fixed_sets, *wanted.elements, *found))
+            if not where.dynamic
+        )
+        self._sets.update({where: _sum(elements) for where, elements in wanted.elements.items()})
+        self._declare(fixed)
+        for where in found:
+            if where.dynamic:
+                valid = wanted.affinity_ids.get(where, set())
+                self._purge(where, lambda found_id, valid=valid: found_id not in valid)  # type: ignore[misc]
+        self._unused = {name for name in (*chains, *set_names) if not self.ruleset.uses(name)}
+        if hooked := [name for name in self._unused if chains.get(name)]:
+            self._kernel.commit(self._link.delete(hooked))
+            self._unused.difference_update(hooked)
+
+    def update(self, changes: Changes) -> None:
+        before, after, released = self.ruleset.update(changes)
+        self._declare(self._missing(after))
+        sides = [
+            (where, before.elements.get(where, {}), after.elements.get(where, {}))
+            for where in before.elements | after.elements
+        ]
+        self._write(sides)
+        for where, old, new in sides:
+            self._sets[where] += _sum(new) - _sum(old)
+        for where, ids in before.affinity_ids.items():
+            if retired := ids - after.affinity_ids.get(where, set()):
+                self._purge(where, retired.__contains__)
+        self._unused |= released
+        self._due -= released
+
+    def tidy(self) -> None:
+        due = [name for name in self._due if not self.ruleset.uses(name)]
+        self._due, self._unused = self._unused, set()
+        if not due:
+            return
+        # Should the kernel refuse, they are tried again.
+        self._due.update(due)
+        for name in due:
+            self._chains.pop(name, None)
+        sets = set(self._link.sets())
+        chains = [name for name in due if self._link.chain(name)]
+        self._kernel.commit(self._link.delete(chains, sets.intersection(due)))
+        self._due.difference_update(due)
+
+    def skeleton_changed(self) -> bool:
+        names = (chain.name for chain in self.ruleset.skeleton)
+        return self._link.flags() != 0 or any(map(self._chain_changed, names))
+
+    def audit(self) -> Iterator[str | None]:
+        for name, hooked in self._link.chains().items():
+            if hooked and not self.ruleset.uses(name):
+                yield f"chain {name} was added"
+        for name in list(self._chains):
+            yield f"chain {name} was changed" if self._chain_changed(name) else None
+        for where in list(self._sets):
+            # A dump can skip elements while the kernel resizes the set, so look twice.
+            changed = all(_sum(self._link.elements(where.name)) != self._sets[where] for _ in "12")
+            yield f"{where.keyword} {where.name} was changed" if changed else None
+
+    def _chain_changed(self, name: str) -> bool:
+        return name in self._chains and hash(self._link.chain(name)) != self._chains[name]
+
+    def _missing(self, fragment: Fragment) -> list[Wanted]:
+        missing = {
+            c.name: Wanted(c, key) for c, key in fragment.chains if c.name not in self._chains
+        }
+        return list(missing.values())
+
+    def _declare(self, chains: list[Wanted]) -> None:
+        if not chains:
+            return
+        declare(self._library, self._kernel, self._title, chains)
+        for chain, _ in chains:
+            stored = self._link.chain(chain.name)
+            if stored is None or len(stored.rules) != len(chain.rules):
+                raise SyncError(
+                    f"chain {chain.name} lacks the rules just written; another program removed "
+                    "them, or libnftables is older than 1.0.7 (or Debian 12's 1.0.6)"
+                )
+            self._chains[chain.name] = hash(stored)
+            self._sets.update({where: 0 for where in chain.sets if not where.dynamic})
+
+    def _write(self, sides: Iterable[tuple[Set, Elements, Elements]]) -> None:
+        """Turn each set's old elements into its new ones, in one transaction.
+
+        Slots come before the verdicts that lead to them and go after, so every packet still finds
+        an endpoint if the transaction has to be split.
+        """
+        first: list[bytes] = []
+        switch: list[bytes] = []
+        last: list[bytes] = []
+        for where, old, new in sides:
+            changed = {key: value for key, value in new.items() if old.get(key) != value}
+            gone = [key for key in old if key not in new]
+            puts, drops = (switch, switch) if where.holds_verdicts else (first, last)
+            puts += self._link.put(where.name, changed, old)
+            drops += self._link.drop(where.name, gone)
+        self._kernel.commit([*first, *switch, *last])
+
+    def _purge(self, where: Set, is_retired: Callable[[bytes], bool]) -> None:
+        """Forget who stuck to a removed endpoint, or they would snap back if it returned."""
+        for _ in range(_PURGE_ATTEMPTS):
+            stale = [key for key in self._link.elements(where.name) if is_retired(affinity_id(key))]
+            # One entry that expires meanwhile fails the whole transaction.
+            with suppress(FileNotFoundError):
+                self._kernel.commit(list(self._link.drop(where.name, stale)))
+                return
+
+
+def _sum(elements: Elements) -> int:
+    """A fingerprint that does not depend on order, and so can be kept up to date by parts."""
+    return sum(map(hash, elements.items()))
