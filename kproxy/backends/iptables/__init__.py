@@ -1,0 +1,1 @@
+"""The iptables back end, in both flavours. docs/iptables.md shows the layout."""

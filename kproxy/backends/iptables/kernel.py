@@ -1,0 +1,170 @@
+"""Quick looks at the kernel's tables that start no program and create no table."""
+
+import ctypes
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from kproxy.config.settings import IptablesFlavor
+from kproxy.core.net import Family
+from kproxy.host import netlink
+
+_NFTABLES, _NFT_COMPAT = 10 << 8, 11 << 8
+_GET_CHAIN, _GET_RULE, _GET_GENERATION = _NFTABLES | 4, _NFTABLES | 7, _NFTABLES | 16
+_TABLE, _CHAIN_NAME, _CHAIN_POLICY, _GENERATION_ID = 1, 3, 5, 1
+_COMPAT_NAME, _COMPAT_REVISION, _COMPAT_IS_TARGET = 1, 2, 3
+# No such object, or a kernel without nf_tables.
+ABSENT = (errno.ENOENT, errno.EINVAL, errno.EOPNOTSUPP, errno.EPROTONOSUPPORT, errno.EAFNOSUPPORT)
+
+_GET_INFO, _GET_ENTRIES = 64, 65
+_INFO = struct.Struct("=32sI5I5III")
+_ENTRIES_HEADER = struct.Struct("@32sI0Q")
+_HOOKS = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
+_LEGACY_DROP = struct.pack("=i", -1)
+
+
+class _LegacyAbi(NamedTuple):
+    domain: int
+    level: int
+    table_names: str
+    # The option for targets is the next number.
+    get_match_revision: int
+    # Where a policy's entry keeps its verdict.
+    verdict_offset: int
+
+
+_ABI = {
+    Family.IPV4: _LegacyAbi(socket.AF_INET, socket.IPPROTO_IP, "ip_tables_names", 66, 144),
+    Family.IPV6: _LegacyAbi(socket.AF_INET6, socket.IPPROTO_IPV6, "ip6_tables_names", 68, 200),
+}
+
+
+class _LegacyInfo(NamedTuple):
+    hooks: int
+    policy_offsets: tuple[int, ...]
+    entries: int
+    size: int
+
+
+def has_chain(family: Family, flavor: IptablesFlavor, table: str, *chains: str) -> bool:
+    """Whether the table has any of these user-defined chains."""
+    if flavor is IptablesFlavor.NFT:
+        return any(_nft_chain(family, table, chain) for chain in chains)
+    if table not in legacy_tables(family):
+        return False
+    _, entries = _legacy_entries(family, table)
+    # A chain starts with an ERROR target that carries its name.
+    return any(b"ERROR".ljust(30, b"\0") + chain.encode() + b"\0" in entries for chain in chains)
+
+
+def policy_drops(family: Family, flavor: IptablesFlavor, chain: str) -> bool:
+    """Whether this built-in chain of the filter table has the policy DROP."""
+    if flavor is IptablesFlavor.NFT:
+        return _nft_chain(family, "filter", chain).get(_CHAIN_POLICY) == bytes(4)
+    if "filter" not in legacy_tables(family):
+        return False
+    info, entries = _legacy_entries(family, "filter")
+    verdict = info.policy_offsets[_HOOKS.index(chain)] + _ABI[family].verdict_offset
+    return entries.startswith(_LEGACY_DROP, verdict)
+
+
+def has_extension(family: Family, flavor: IptablesFlavor, name: str) -> bool:
+    """Whether the kernel has, or can load, a match (lower case) or a target (upper case)."""
+    try:
+        if flavor is IptablesFlavor.NFT:
+            body = (
+                netlink.string(_COMPAT_NAME, name)
+                + netlink.attribute(_COMPAT_REVISION, bytes(4))
+                + netlink.attribute(_COMPAT_IS_TARGET, name.isupper().to_bytes(4))
+            )
+            list(_query(_NFT_COMPAT, netlink.ACK, netlink.NFPROTO[family], body))
+        else:
+            option = _ABI[family].get_match_revision + name.isupper()
+            _get_option(family, option, name.encode(), 30)
+    except OSError as error:
+        if error.errno == errno.EPERM:
+            raise
+        # This means that it has other revisions than the one asked for.
+        return error.errno == errno.EPROTONOSUPPORT
+    return True
+
+
+def generation() -> int:
+    """A number that each nf_tables commit raises by one, whichever table it changes."""
+    (reply,) = _query(_GET_GENERATION, netlink.ACK, 0, b"")
+    return int.from_bytes(netlink.attributes(reply)[_GENERATION_ID])
+
+
+def nft_rules(family: Family, table: str) -> Iterator[bytes]:
+    body = netlink.string(_TABLE, table)
+    try:
+        yield from _query(_GET_RULE, netlink.DUMP, netlink.NFPROTO[family], body)
+    except OSError as error:
+        if error.errno not in ABSENT:
+            raise
+
+
+def legacy_tables(family: Family) -> list[str]:
+    """The tables that exist. Asking about any other would create it."""
+    try:
+        return Path("/proc/thread-self/net", _ABI[family].table_names).read_text().split()
+    except FileNotFoundError:
+        return []
+
+
+def legacy_size(family: Family, table: str) -> int:
+    """One for each rule, and two for each user-defined chain."""
+    info = _legacy_info(family, table)
+    return info.entries - info.hooks.bit_count() - 1
+
+
+def _query(kind: int, flags: int, family: int, body: bytes) -> Iterator[bytes]:
+    with netlink.Socket() as connection:
+        yield from connection.query(netlink.message(kind, flags, family, body))
+
+
+def _nft_chain(family: Family, table: str, chain: str) -> dict[int, bytes]:
+    body = netlink.string(_TABLE, table) + netlink.string(_CHAIN_NAME, chain)
+    try:
+        (reply,) = _query(_GET_CHAIN, netlink.ACK, netlink.NFPROTO[family], body)
+    except OSError as error:
+        if error.errno in ABSENT:
+            return {}
+        raise
+    return netlink.attributes(reply)
+
+
+def _legacy_info(family: Family, table: str) -> _LegacyInfo:
+    reply = _get_option(family, _GET_INFO, table.encode(), _INFO.size)
+    _, hooks, *offsets, entries, size = _INFO.unpack(reply)
+    return _LegacyInfo(hooks, tuple(offsets[len(_HOOKS) :]), entries, size)
+
+
+def _legacy_entries(family: Family, table: str) -> tuple[_LegacyInfo, bytearray]:
+    while True:
+        info = _legacy_info(family, table)
+        header = _ENTRIES_HEADER.pack(table.encode(), info.size)
+        try:
+            reply = _get_option(family, _GET_ENTRIES, header, len(header) + info.size)
+        except BlockingIOError:
+            continue  # The table changed size between the two calls.
+        del reply[: len(header)]
+        return info, reply
+
+
+def _get_option(family: Family, option: int, request: bytes, size: int) -> bytearray:
+    """Call getsockopt with a request in its buffer, which the socket module cannot."""
+    abi, data = _ABI[family], bytearray(size)
+    data[: len(request)] = request
+    buffer, length = ctypes.c_char.from_buffer(data), ctypes.c_uint(size)
+    getsockopt = ctypes.CDLL(None, use_errno=True).getsockopt
+    with socket.socket(abi.domain, socket.SOCK_DGRAM) as handle:
+        if getsockopt(
+            handle.fileno(), abi.level, option, ctypes.byref(buffer), ctypes.byref(length)
+        ):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return data

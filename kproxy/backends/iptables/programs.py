@@ -1,0 +1,140 @@
+"""Runs the iptables programs of one family and flavour."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kproxy.backends.base import SyncError, UnsupportedError
+from kproxy.backends.iptables import kernel, saved
+from kproxy.backends.iptables.saved import Chains
+from kproxy.backends.iptables.transaction import Transaction, removal
+from kproxy.config.settings import IptablesFlavor
+from kproxy.core.net import Family
+
+_LOCK_WAIT_SECONDS = 5
+_TIME_LIMIT_SECONDS = 600
+# The nft flavour takes time quadratic in the number of chains that one commit names.
+_COMMIT_LINES = 4000
+# What fits the netlink socket in a user namespace, where its buffer cannot grow.
+_ROOTLESS_COMMIT_LINES = 200
+_EVERY_USER = ["0", "0", "4294967295"]
+_LINE_NUMBER = re.compile(r"\bline:? (\d{1,9})\b")
+
+
+class RestoreError(SyncError):
+    def __init__(self, message: str, line: str) -> None:
+        super().__init__(f"{message} (at `{line}`)" if line else message)
+        self.line = line
+
+
+class Programs:
+    def __init__(self, family: Family, flavor: IptablesFlavor) -> None:
+        self._family = family
+        self._legacy = flavor is IptablesFlavor.LEGACY
+        self._name = f"{'iptables' if family is Family.IPV4 else 'ip6tables'}-{flavor}"
+        # Every legacy commit copies the whole table, so one is cheapest.
+        self._commit_size = None if self._legacy else _nft_commit_size()
+
+    def require(self) -> None:
+        for suffix in ("", "-save", "-restore"):
+            if not shutil.which(self._name + suffix):
+                raise UnsupportedError(f"{self._name}{suffix} is missing; install iptables 1.8")
+
+    def restore(self, transactions: Sequence[Transaction]) -> int:
+        """Apply the transactions in order; return how many commits that took."""
+        lines = [line for each in transactions for line in each.lines(self._commit_size)]
+        if lines:
+            self._restore(lines)
+        return lines.count("COMMIT")
+
+    def remove(self, table: str, is_doomed: Callable[[str], bool]) -> bool:
+        """Unhook and delete some chains; return whether there were any."""
+        return self.restore([removal(table, self.read(table), is_doomed)]) > 0
+
+    def read(self, table: str) -> Chains:
+        with self.dump(table) as lines:
+            return saved.parse(lines)
+
+    def read_chains(self, table: str, names: Iterable[str]) -> Chains:
+        """Read only these chains. Raises `RestoreError` if one is missing."""
+        listed = self._restore([f"*{table}", *(f"-S {name}" for name in names), "COMMIT"])
+        return saved.parse(listed.split("\n"))
+
+    def read_counters(self, table: str) -> Chains:
+        """Read a table, with `-c PACKETS BYTES` in each rule."""
+        if self._lacks(table):
+            return {}
+        # A legacy commit zeroes the counters and then adds them back; the lock hides that moment.
+        listed = self._run("", "-w", str(_LOCK_WAIT_SECONDS), "-t", table, "-S", "-v")
+        return saved.parse(listed.split("\n"))
+
+    @contextmanager
+    def dump(self, table: str) -> Iterator[Iterator[str]]:
+        """A table's lines. They show one moment, which has passed once the first has come."""
+        if self._lacks(table):
+            yield iter(())
+            return
+        # The nft flavour's iptables-save fetches every table, whichever it is asked for.
+        command = [f"{self._name}-save"] if self._legacy else [self._name, "-S"]
+        # In memory, because the root file system may be read-only.
+        with open(os.memfd_create("stderr"), errors="replace") as complaints:
+            try:
+                process = subprocess.Popen(
+                    [*command, "-t", table],
+                    stdout=subprocess.PIPE,
+                    stderr=complaints,
+                    errors="surrogateescape",
+                )
+            except OSError as error:
+                raise SyncError(f"cannot run {command[0]}: {error.strerror}") from None
+            with process:
+                yield iter(process.stdout or ())
+            if process.returncode:
+                complaints.seek(0)
+                raise SyncError(_failure(command[0], process.returncode, complaints.read()))
+
+    def _lacks(self, table: str) -> bool:
+        return self._legacy and table not in kernel.legacy_tables(self._family)
+
+    def _restore(self, lines: list[str]) -> str:
+        text = "\n".join(lines) + "\n"
+        try:
+            return self._run("-restore", "-w", str(_LOCK_WAIT_SECONDS), "--noflush", text=text)
+        except SyncError as error:
+            found = _LINE_NUMBER.search(str(error))
+            line = lines[int(found[1]) - 1] if found and 0 < int(found[1]) <= len(lines) else ""
+            raise RestoreError(str(error), line) from None
+
+    def _run(self, suffix: str, *arguments: str, text: str = "") -> str:
+        program = self._name + suffix
+        try:
+            done = subprocess.run(
+                [program, *arguments],
+                input=text,
+                capture_output=True,
+                errors="surrogateescape",
+                timeout=_TIME_LIMIT_SECONDS,
+                check=False,
+            )
+        except OSError as error:
+            raise SyncError(f"cannot run {program}: {error.strerror}") from None
+        except subprocess.TimeoutExpired:
+            raise SyncError(f"{program} did not finish in {_TIME_LIMIT_SECONDS} s") from None
+        if done.returncode:
+            raise SyncError(_failure(program, done.returncode, done.stderr))
+        return done.stdout
+
+
+def _nft_commit_size() -> int:
+    with suppress(FileNotFoundError):
+        if Path("/proc/self/uid_map").read_text().split() != _EVERY_USER:
+            return _ROOTLESS_COMMIT_LINES
+    return _COMMIT_LINES
+
+
+def _failure(program: str, status: int, complaints: str) -> str:
+    return f"{program} exited {status}: {' '.join(complaints.split()):.500}"

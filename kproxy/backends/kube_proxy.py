@@ -1,0 +1,145 @@
+"""Finds a kube-proxy on this node, and removes the rules that it left."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from kproxy.backends.base import SyncError
+from kproxy.backends.iptables import kernel
+from kproxy.backends.iptables.programs import Programs
+from kproxy.backends.iptables.transaction import removal
+from kproxy.config.settings import IptablesFlavor
+from kproxy.core.net import Family
+from kproxy.host import netlink
+
+_NFT_TABLE = netlink.string(1, "kube-proxy")
+_NFTABLES = 10
+_GET_TABLE, _DELETE_TABLE = _NFTABLES << 8 | 1, _NFTABLES << 8 | 2
+_BATCH_BEGIN, _BATCH_END = 16, 17
+
+# nat goes first: until then, kube-proxy's traffic may need the accepts in filter.
+_TABLES = ("nat", "filter", "mangle")
+# KUBE-FIREWALL, KUBE-IPTABLES-HINT and KUBE-KUBELET-CANARY are kubelet's.
+_CHAINS = {
+    "KUBE-EXTERNAL-SERVICES",
+    "KUBE-FORWARD",
+    "KUBE-MARK-MASQ",
+    "KUBE-NODEPORTS",
+    "KUBE-POSTROUTING",
+    "KUBE-PROXY-CANARY",
+    "KUBE-PROXY-FIREWALL",
+    "KUBE-SERVICES",
+}
+_CHAIN_PREFIXES = ("KUBE-SVC-", "KUBE-SVL-", "KUBE-EXT-", "KUBE-FW-", "KUBE-SEP-", "KUBE-XLB-")
+_TELLTALE_CHAINS = ("KUBE-SERVICES", "KUBE-PROXY-CANARY")
+
+_PORTS = (10249, 10256)
+_LISTEN = "0A"
+_THIS_THREAD = Path("/proc/thread-self")
+
+
+def leftovers() -> list[str]:
+    """Which of kube-proxy's rulesets exist, in words."""
+    return [
+        *(f"{family} nftables table" for family in Family if _has_nft_table(family)),
+        *(
+            f"{family} iptables chains ({flavor})"
+            for family in Family
+            for flavor in IptablesFlavor
+            if any(_iptables_tables(family, flavor))
+        ),
+    ]
+
+
+def remove_leftovers() -> None:
+    """Delete them all. Rules of ours that already serve take over packet for packet."""
+    for family in Family:
+        if _has_nft_table(family):
+            _delete_nft_table(family)
+        for flavor in IptablesFlavor:
+            programs = Programs(family, flavor)
+            for table in _iptables_tables(family, flavor):
+                programs.remove(table, owns_chain)
+
+
+def owns_chain(name: str) -> bool:
+    return name in _CHAINS or name.startswith(_CHAIN_PREFIXES)
+
+
+def is_running() -> bool:
+    """Whether a kube-proxy runs in this network namespace. In doubt, it does.
+
+    Without the host's PID namespace only its ports give it away, so a listener on one of them
+    counts unless it is known to be a kproxy's.
+    """
+    listeners = set(_listeners())
+    for process in _neighbours():
+        with suppress(OSError):  # It has ended, or is not ours to look at.
+            # Not the command name: kproxy may have been started as `kube-proxy`.
+            program = (process / "exe").readlink().name
+            if program.startswith("kube-proxy"):
+                return True
+            if listeners and program.startswith("python") and _is_kproxy(process):
+                listeners -= set(_open_files(process))
+    return bool(listeners)
+
+
+def _has_nft_table(family: Family) -> bool:
+    request = netlink.message(_GET_TABLE, netlink.ACK, netlink.NFPROTO[family], _NFT_TABLE)
+    try:
+        with netlink.Socket() as connection:
+            return bool(list(connection.query(request)))
+    except OSError as error:
+        if error.errno in kernel.ABSENT:
+            return False
+        raise
+
+
+def _delete_nft_table(family: Family) -> None:
+    with netlink.Socket() as connection:
+        failures = connection.submit(
+            netlink.message(_BATCH_BEGIN, 0, 0, resource=_NFTABLES)
+            + netlink.message(_DELETE_TABLE, 0, netlink.NFPROTO[family], _NFT_TABLE)
+            + netlink.message(_BATCH_END, 0, 0, resource=_NFTABLES)
+        )
+    for _, error in failures:
+        if not isinstance(error, FileNotFoundError):
+            raise SyncError(f"cannot delete kube-proxy's {family} table: {error.strerror}")
+
+
+def _iptables_tables(family: Family, flavor: IptablesFlavor) -> Iterator[str]:
+    return (t for t in _TABLES if kernel.has_chain(family, flavor, t, *_TELLTALE_CHAINS))
+
+
+def _listeners() -> Iterator[str]:
+    """The sockets that listen on kube-proxy's ports, named as in /proc/PID/fd."""
+    for name in ("tcp", "tcp6"):
+        with suppress(FileNotFoundError), (_THIS_THREAD / "net" / name).open() as sockets:
+            next(sockets)
+            for _, local, _, state, *rest in map(str.split, sockets):
+                if state != _LISTEN:
+                    break  # Listeners come first, and a busy node has very many others.
+                if int(local.rpartition(":")[2], 16) in _PORTS:
+                    yield f"socket:[{rest[5]}]"
+
+
+def _neighbours() -> Iterator[Path]:
+    """This process, and the visible ones in its network namespace."""
+    yield _THIS_THREAD
+    namespace = (_THIS_THREAD / "ns/net").readlink()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if (process / "ns/net").readlink() == namespace:
+                yield process
+
+
+def _is_kproxy(process: Path) -> bool:
+    words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
+    return process == _THIS_THREAD or any(Path(w).name in ("kproxy", "kube-proxy") for w in words)
+
+
+def _open_files(process: Path) -> Iterator[str]:
+    for descriptor in (process / "fd").iterdir():
+        with suppress(FileNotFoundError):
+            yield str(descriptor.readlink())
