@@ -150,10 +150,12 @@ class ServiceTraffic(Collector):
         old: dict[Frontend, _Meter],
     ) -> None:
         port = self._ports.get(name)
-        if port is None or port.uid != service.uid:
+        if port is None:
             key, label = name
             labels = {"namespace": key.namespace, "service": key.name, "port": label}
             port = self._ports[name] = _Port(service.uid, labels)
+        elif port.uid != service.uid:
+            port.uid, port.totals = service.uid, [0] * len(Tally)
         pools = {pool.policy: pool for each in plan.frontends for pool in each.pools}
         port.endpoints[family] = len(set().union(*(pool.endpoints for pool in pools.values())))
         for each in plan.frontends:

@@ -1,0 +1,159 @@
+import pytest
+from msgspec.structs import replace
+
+from kproxy.core.flows import Flow, Judge, may_strand, node_may_strand
+from kproxy.core.net import Address, Cidr, Protocol, parse_ip
+from kproxy.core.plan import PodInterface, Refusal
+from tests.flow_plans import NODE, endpoint, frontend, routed, to
+
+A, B, C = (endpoint(f"10.244.1.{n}") for n in (1, 2, 3))
+POD, HERE, OUTSIDE = "10.244.0.9", "192.0.2.1", "198.51.100.7"
+DNS = frontend("10.96.0.10")
+WEB = frontend("10.96.0.11", 80, Protocol.TCP)
+NODE_PORT = frontend("", 30053)
+AT_NODE = frontend(HERE, 30053)
+ELSEWHERE = frontend("192.0.2.2", 30053)
+
+
+def stale(
+    destination, target, *plans, source=POD, answered=True, gone=(), node=NODE, local_ips=None
+):
+    """A target of None stands for a flow that was never translated."""
+    target = target or Address(destination.ip, destination.port)
+    local_ips = {parse_ip(HERE)} if local_ips is None else local_ips
+    judge = Judge(node, {plan.frontend: plan for plan in plans}, gone, local_ips)
+    return judge.is_stale(Flow(parse_ip(source), destination, target, answered))
+
+
+@pytest.mark.parametrize("answered", [True, False])
+def test_udp_flow_is_stale_once_its_endpoint_is_neither_used_nor_draining(answered):
+    plan = routed(DNS, to(A, draining=(C,)))
+    assert [stale(DNS, e, plan, answered=answered) for e in (A, B, C)] == [False, True, False]
+
+
+def test_same_address_on_another_port_is_another_endpoint():
+    assert stale(DNS, Address(A.ip, 54), routed(DNS, to(A)))
+
+
+def test_udp_flow_is_stale_when_no_endpoint_is_left():
+    assert stale(DNS, A, routed(DNS, Refusal.NO_ENDPOINTS))
+
+
+def test_only_unanswered_tcp_can_be_stale():
+    plan = routed(WEB, to(A))
+    assert stale(WEB, B, plan, answered=False)
+    assert not stale(WEB, A, plan, answered=False)
+    assert not stale(WEB, B, plan)
+    assert not stale(WEB, B, gone={WEB})
+
+
+def test_sctp_is_never_stale():
+    front = frontend("10.96.0.12", 9, Protocol.SCTP)
+    assert not stale(front, B, routed(front, to(A)), answered=False)
+
+
+@pytest.mark.parametrize("front", [DNS, WEB], ids=str)
+def test_untranslated_flow_is_stale_only_while_unanswered(front):
+    assert stale(front, None, routed(front, to(A)), answered=False)
+    assert not stale(front, None, routed(front, to(A)))
+
+
+def test_flow_to_a_frontend_that_is_its_own_endpoint_stays():
+    assert not stale(DNS, None, routed(DNS, to(Address(DNS.ip, DNS.port))), answered=False)
+
+
+def test_flow_to_no_frontend_stays():
+    assert not stale(frontend("10.96.0.10", 54), B, routed(DNS, to(A)), answered=False)
+
+
+def test_each_client_is_judged_by_its_own_route():
+    plan = routed(DNS, to(A), node=to(B), outside=to(C))
+    for source, own in ((POD, A), (HERE, B), (OUTSIDE, C)):
+        assert [e for e in (A, B, C) if not stale(DNS, e, plan, source=source)] == [own]
+
+
+def test_client_that_could_be_a_pod_or_outside_gets_the_benefit_of_the_doubt():
+    node = replace(NODE, pods=PodInterface("veth", is_prefix=True))
+    plan = routed(DNS, to(A), node=to(B), outside=to(C))
+    assert [e for e in (A, B, C) if stale(DNS, e, plan, node=node)] == [B]
+
+
+def test_flow_from_outside_the_source_ranges_is_stale():
+    plan = routed(DNS, to(A), source_ranges=(Cidr.parse("198.51.100.0/24"),))
+    assert stale(DNS, A, plan)
+    assert not stale(DNS, A, plan, source=OUTSIDE)
+
+
+def test_translated_flows_go_with_their_frontend():
+    assert stale(DNS, A, gone={DNS})
+    assert stale(AT_NODE, A, gone={NODE_PORT})
+    assert not stale(DNS, None, gone={DNS}, answered=False)
+
+
+def test_frontend_that_came_back_keeps_its_valid_flows():
+    assert not stale(DNS, A, routed(DNS, to(A)), gone={DNS})
+    assert not stale(AT_NODE, A, routed(NODE_PORT, to(A)), gone={AT_NODE})
+
+
+def test_node_port_counts_only_on_this_nodes_addresses():
+    plan = routed(NODE_PORT, to(A))
+    assert stale(AT_NODE, B, plan)
+    assert not stale(AT_NODE, A, plan)
+    for target in (A, B, None):
+        assert not stale(ELSEWHERE, target, plan, answered=False)
+        assert not stale(ELSEWHERE, target, gone={NODE_PORT}, answered=False)
+
+
+def test_node_port_counts_on_localhost_only_where_it_is_served_there():
+    plan, localhost = routed(NODE_PORT, to(A)), frontend("127.0.0.2", 30053)
+    assert not stale(localhost, B, plan)
+    assert stale(localhost, B, plan, node=replace(NODE, localhost_node_ports=True))
+
+
+def test_address_that_stops_serving_node_ports_loses_our_flows_but_not_others():
+    node = replace(NODE, node_port_ranges=(Cidr.parse("203.0.113.0/24"),))
+    plan = routed(NODE_PORT, to(A))
+    assert stale(AT_NODE, A, plan, node=node)
+    assert not stale(AT_NODE, B, plan, node=node)
+
+
+def test_address_frontend_wins_over_a_node_port():
+    plans = routed(NODE_PORT, to(A)), routed(AT_NODE, to(B))
+    assert stale(AT_NODE, A, *plans)
+    assert not stale(AT_NODE, B, *plans)
+
+
+def test_local_addresses_are_not_needed_where_clients_agree():
+    class Unreadable:
+        def __contains__(self, ip):
+            pytest.fail("looked at the local addresses")
+
+    plan = routed(DNS, to(A))
+    assert stale(DNS, B, plan, source=OUTSIDE, local_ips=Unreadable())
+    assert not stale(AT_NODE, B, plan, source=OUTSIDE, local_ips=Unreadable())
+
+
+@pytest.mark.parametrize(
+    ("after", "strands"),
+    [
+        (routed(DNS, to(A, B)), False),
+        (routed(DNS, to(A, B, C)), False),
+        (routed(DNS, to(A, draining=(B,))), False),
+        (routed(DNS, to(A, C)), True),
+        (routed(DNS, to(A, B), outside=Refusal.NO_LOCAL_ENDPOINT), True),
+        (routed(DNS, to(A, B), source_ranges=(Cidr.parse("10.0.0.0/8"),)), True),
+        (None, True),
+    ],
+)
+def test_only_a_narrowing_change_may_strand_flows(after, strands):
+    assert may_strand(routed(DNS, to(A, B)), after) == strands
+
+
+def test_new_frontend_may_find_untranslated_flows():
+    assert may_strand(None, routed(DNS, to(A)))
+
+
+def test_node_changes_matter_if_they_move_clients_or_node_ports():
+    assert node_may_strand(NODE, replace(NODE, pods=None))
+    assert node_may_strand(NODE, replace(NODE, node_port_ranges=(Cidr.parse("10.0.0.0/8"),)))
+    assert not node_may_strand(NODE, replace(NODE, zone="east"))

@@ -1,0 +1,56 @@
+import asyncio
+import subprocess
+import sys
+
+import pytest
+import uvloop
+
+from kproxy.core.net import Family, format_ip
+from kproxy.host.addresses import LazyLocalIps, local_ips, watch_addresses
+
+
+def test_local_ips_are_ours_and_not_a_peers_even_on_an_event_loop(netns):
+    netns.ip("address add 192.0.2.1 peer 192.0.2.2 dev lo", "address add fd00::1/64 dev lo")
+
+    async def read():
+        return [set(map(format_ip, local_ips(family))) for family in Family]
+
+    with netns.entered():
+        assert uvloop.run(read()) == [{"127.0.0.1", "192.0.2.1"}, {"::1", "fd00::1"}]
+
+
+def test_lazy_ips_are_read_once_at_first_use(netns):
+    ips = LazyLocalIps(Family.IPV4)
+    with netns.entered():
+        netns.ip("address add 192.0.2.1/32 dev lo")
+        assert bytes([192, 0, 2, 1]) in ips
+        netns.ip("address add 192.0.2.2/32 dev lo")
+        assert bytes([192, 0, 2, 2]) not in ips
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_watch_reports_every_change_even_after_an_overflow(netns, run):
+    flood = [f"address add 10.0.{n // 250}.{n % 250}/32 dev lo" for n in range(1000)]
+
+    async def watch():
+        changed = asyncio.Event()
+        task = asyncio.create_task(watch_addresses(changed.set))
+        await asyncio.sleep(0)
+        for commands in (
+            ["address add 192.0.2.1/32 dev lo"],
+            flood,
+            ["address del 192.0.2.1/32 dev lo"],
+            ["address add fd00::1/64 dev lo"],
+        ):
+            changed.clear()
+            netns.ip(*commands)
+            await asyncio.wait_for(changed.wait(), 30)
+        assert not task.done()
+
+    with netns.entered():
+        run(watch())
+
+
+def test_importing_does_not_load_pyroute2():
+    code = "import sys, kproxy.host.addresses; print('pyroute2' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
