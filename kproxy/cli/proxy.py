@@ -1,0 +1,54 @@
+"""`kproxy` with no subcommand: the daemon, or one of kube-proxy's one-off actions."""
+
+import logging
+import sys
+from pathlib import Path
+
+import yaml
+
+from kproxy import logs
+from kproxy.config import export
+from kproxy.config.load import load
+from kproxy.config.settings import Settings
+from kproxy.config.values import Values
+from kproxy.core.net import Family
+from kproxy.core.node import NodeInfo, plan_node
+from kproxy.errors import KproxyError
+from kproxy.host import sysctls
+
+log = logging.getLogger(__name__)
+
+
+def run(flags: Values) -> None:
+    settings, values, warnings = load(flags)
+    logs.configure(settings.logging)
+    for warning in warnings:
+        log.warning("%s", warning)
+
+    if path := flags["--write-config-to"]:
+        _write_config(values, path)
+    elif sys.platform != "linux":
+        raise KproxyError("the proxy programs the Linux kernel, so it runs only on Linux")
+    elif flags["--cleanup"]:
+        from kproxy.backends import modes
+
+        modes.remove_all()
+    elif flags["--init-only"]:
+        _set_sysctls(settings)
+    else:
+        from kproxy.daemon import run as daemon
+
+        daemon.run(settings)
+
+
+def _write_config(values: Values, path: Path) -> None:
+    try:
+        path.write_text(yaml.safe_dump(export.config_file(values)))
+    except OSError as error:
+        raise KproxyError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _set_sysctls(settings: Settings) -> None:
+    sysctls.tune_conntrack(settings.conntrack)
+    if plan_node(Family.IPV4, settings.policy, NodeInfo(), ()).localhost_node_ports:
+        sysctls.enable_route_localnet()

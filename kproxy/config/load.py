@@ -1,0 +1,182 @@
+"""From flags, and the file that they name, to `Settings`. It changes nothing and logs nothing."""
+
+import socket
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kproxy.config import export
+from kproxy.config.file import read_config_file
+from kproxy.config.kinds import PRIMARY, quote
+from kproxy.config.options import WITHOUT_EFFECT
+from kproxy.config.settings import ClientConnection, Conntrack, Logging, Mode, Settings
+from kproxy.config.values import Given, Values
+from kproxy.core.net import LOOPBACK, Address, Cidr, Family
+from kproxy.core.policy import DetectLocalMode, Policy
+from kproxy.errors import KproxyError
+
+_LOOPBACK = LOOPBACK[Family.IPV4]
+_INTERFACE_FIELDS = {
+    DetectLocalMode.BRIDGE_INTERFACE: "detectLocal.bridgeInterface",
+    DetectLocalMode.INTERFACE_NAME_PREFIX: "detectLocal.interfaceNamePrefix",
+}
+
+
+class Configuration(NamedTuple):
+    settings: Settings
+    values: Values
+    # For the caller to log once.
+    warnings: list[str]
+
+
+def load(flags: Values) -> Configuration:
+    values = Values(flags.options.values())
+    warnings: list[str] = []
+    if path := flags["--config"]:
+        values.given, warnings = read_config_file(path)
+        warnings += _add_flags_to_file(values, flags)
+        _default_to_ipv6_listeners(values)
+    else:
+        values.given = dict(flags.given)
+        _add_localhost_range(values)
+    _complete_address(values, "healthzBindAddress", "--healthz-port")
+    _complete_address(values, "metricsBindAddress", "--metrics-port")
+    _check_sync_periods(values)
+    return Configuration(_settings(values), values, [*warnings, *_without_effect(values)])
+
+
+def _add_flags_to_file(values: Values, flags: Values) -> Iterator[str]:
+    for key, given in flags.given.items():
+        option = flags.options[key]
+        if option.field and not option.beats_file:
+            field = option.field.format(mode=values.section)
+            yield f"{given.origin} is ignored beside --config; set {field} in the file"
+        elif given.value != "":  # such as --hostname-override=$UNSET
+            values.given[key] = given
+
+
+def _default_to_ipv6_listeners(values: Values) -> None:
+    if Family.of(values["bindAddress"]) is Family.IPV6:
+        for key, ip in (("healthzBindAddress", "::"), ("metricsBindAddress", "::1")):
+            values.given.setdefault(key, Given(ip, key))
+
+
+def _add_localhost_range(values: Values) -> None:
+    """In nftables mode, an explicit --iptables-localhost-nodeports is short for naming the range.
+
+    The field cannot ask for it, because every defaulted file has it true.
+    """
+    asked = values.given.get("iptables.localhostNodePorts")
+    if asked and asked.value and values.section is Mode.NFTABLES:
+        addresses = values.written("nodePortAddresses") or [PRIMARY]
+        if all(":" in address for address in addresses):
+            # A family with no range answers everywhere, and must go on doing so.
+            addresses = [*addresses, "0.0.0.0/0"]
+        values.given["nodePortAddresses"] = Given([*addresses, str(_LOOPBACK)], asked.origin)
+
+
+def _complete_address(values: Values, key: str, port_key: str) -> None:
+    port = values.options[port_key].default if values["--config"] else values[port_key]
+    if port == 0:
+        values.given[key] = Given("", port_key)
+    elif (address := values[key]) and not address.port:
+        values.given[key] = values.given[key]._replace(value=str(Address(address.ip, port)))
+
+
+def _check_sync_periods(values: Values) -> None:
+    if values["{mode}.minSyncPeriod"] > values["{mode}.syncPeriod"]:
+        given = values.given["{mode}.minSyncPeriod"]
+        raise KproxyError(
+            f"{given.origin}: invalid value {quote(given.value)}: "
+            f"must be at most the sync period, {values.written('{mode}.syncPeriod')}"
+        )
+
+
+def _without_effect(values: Values) -> Iterator[str]:
+    reasons = {option.key: option.help for option in WITHOUT_EFFECT}
+    for mode in Mode:
+        if mode is not values.section:
+            reasons[f"{mode}.masqueradeBit"] = f"{values.section}.masqueradeBit applies"
+    for detector, key in _INTERFACE_FIELDS.items():
+        if detector is not values["detectLocalMode"]:
+            reasons[key] = f"the detect-local mode is not {detector}"
+    for key, reason in reasons.items():
+        if not values.is_default(key):
+            yield f"{values.given[key].origin} has no effect: {reason}"
+
+
+def _settings(values: Values) -> Settings:
+    flavor = values["--iptables-flavor"]
+    defaults = ClientConnection()
+    return Settings(
+        mode=values["mode"],
+        iptables_flavor=None if flavor == "auto" else flavor,
+        policy=_policy(values),
+        connection=ClientConnection(
+            kubeconfig=values["clientConnection.kubeconfig"],
+            master=values["--master"],
+            qps=values["clientConnection.qps"] or defaults.qps,
+            burst=values["clientConnection.burst"] or defaults.burst,
+        ),
+        manifests=values["--manifests"],
+        config_file=values["--config"],
+        sync_period=values["{mode}.syncPeriod"],
+        min_sync_period=values["{mode}.minSyncPeriod"],
+        healthz_address=values["healthzBindAddress"],
+        metrics_address=values["metricsBindAddress"],
+        bind_address_hard_fail=values["bindAddressHardFail"],
+        conntrack=Conntrack(
+            max_per_core=values["conntrack.maxPerCore"],
+            min=values["conntrack.min"],
+            tcp_established_timeout=values["conntrack.tcpEstablishedTimeout"],
+            tcp_close_wait_timeout=values["conntrack.tcpCloseWaitTimeout"],
+            tcp_be_liberal=values["conntrack.tcpBeLiberal"],
+            udp_timeout=values["conntrack.udpTimeout"],
+            udp_stream_timeout=values["conntrack.udpStreamTimeout"],
+        ),
+        oom_score_adj=values["oomScoreAdj"],
+        logging=Logging(
+            verbosity=values["logging.verbosity"], json=values["logging.format"] == "json"
+        ),
+        configz=export.configz(values),
+    )
+
+
+def _policy(values: Values) -> Policy:
+    nftables = values.section is Mode.NFTABLES
+    addresses = values["nodePortAddresses"] or ([PRIMARY] if nftables else [])
+    ranges = tuple(address for address in addresses if isinstance(address, Cidr))
+    # In these two cases only a range within 127.0.0.0/8 asks for localhost.
+    needs_naming = nftables or PRIMARY in addresses
+    on_localhost = not needs_naming or any(cidr.ip in _LOOPBACK for cidr in ranges)
+    detect_local_mode = values["detectLocalMode"] or DetectLocalMode.CLUSTER_CIDR
+    return Policy(
+        node_name=_node_name(values),
+        bind_address=values["bindAddress"] if any(values["bindAddress"]) else None,
+        cluster_cidrs=values["clusterCIDR"],
+        detect_local_mode=detect_local_mode,
+        pod_interface=_pod_interface(values, detect_local_mode),
+        masquerade_all=values["{mode}.masqueradeAll"],
+        masquerade_bit=values[f"{values.section}.masqueradeBit"],
+        node_ports_on_primary=PRIMARY in addresses,
+        node_port_addresses=ranges,
+        localhost_node_ports=on_localhost and values["iptables.localhostNodePorts"],
+        service_metrics=values["--service-metrics"],
+    )
+
+
+def _node_name(values: Values) -> str:
+    name: str = (values["hostnameOverride"] or socket.gethostname()).strip().lower()
+    if not name:
+        raise KproxyError("the node's name is blank; give it with --hostname-override")
+    return name
+
+
+def _pod_interface(values: Values, mode: DetectLocalMode) -> str:
+    if mode not in _INTERFACE_FIELDS:
+        return ""
+    option = values.options[_INTERFACE_FIELDS[mode]]
+    name: str = values[option.key]
+    if not name:
+        missing = option.field if values["--config"] else f"--{option.flag}"
+        raise KproxyError(f"{values.given['detectLocalMode'].origin}: {mode} needs {missing}")
+    return name

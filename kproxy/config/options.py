@@ -1,0 +1,192 @@
+"""The one table of options. Flags, the config file, --help and /configz all come from it."""
+
+from typing import Any, NamedTuple
+
+from kproxy.config import kinds
+from kproxy.config.kinds import BOOL, COUNT, DURATION, PATH, PERIOD, TEXT, Kind
+from kproxy.config.settings import IptablesFlavor, Mode
+from kproxy.core.policy import DetectLocalMode
+
+API_VERSION = "kubeproxy.config.k8s.io/v1alpha1"
+KIND = "KubeProxyConfiguration"
+
+
+class Option(NamedTuple):
+    # Without its dashes. Empty for a field that has no flag.
+    flag: str
+    # The dotted path in the config file, where "{mode}" is the section of the mode in use.
+    # Empty for a flag that has no field.
+    field: str
+    kind: Kind
+    # In the file's form.
+    default: Any
+    # What it does or, for an option with no effect, why it has none.
+    help: str
+    short: str = ""
+    # In a file, 0 means 0 and only null means the default.
+    keeps_zero: bool = False
+    # The flag still counts beside --config.
+    beats_file: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.field or f"--{self.flag}"
+
+    @property
+    def per_mode(self) -> bool:
+        return self.field.startswith("{mode}.")
+
+
+_MODE = kinds.choice(Mode, " (kproxy has no ipvs mode; use nftables in its place)")
+_BIT = kinds.integer(0, 31)
+
+# fmt: off
+COMMON = (
+    Option("config", "", PATH, "",
+           f"a {KIND} file; flags that have a field in it are then ignored, "
+           "except --hostname-override and the logging flags"),
+    Option("kubeconfig", "clientConnection.kubeconfig", PATH, "",
+           "how to reach the API server (default: $KUBECONFIG, then the pod's service account)"),
+    Option("master", "", TEXT._replace(placeholder="URL"), "",
+           "the API server's address, in place of the kubeconfig's"),
+    Option("manifests", "", PATH, "",
+           "follow the objects in a YAML or JSON file, or a folder of them, in place of a cluster"),
+    Option("hostname-override", "hostnameOverride", TEXT._replace(placeholder="NAME"), "",
+           "this Node's name (default: the hostname)", beats_file=True),
+    Option("proxy-mode", "mode", _MODE, "",
+           "how to program the kernel (default: nftables where it works)"),
+    Option("cluster-cidr", "clusterCIDR", kinds.CIDR_PAIR, "",
+           "the pods' address range, or one for each IP family"),
+    Option("nodeport-addresses", "nodePortAddresses", kinds.NODE_PORT_ADDRESSES, [],
+           "NodePorts answer on the node's addresses in these ranges, or on its \"primary\" ones "
+           "(default: primary with --proxy-mode=nftables, otherwise all)"),
+    Option("service-metrics", "", BOOL, False, "export traffic metrics for each Service"),
+    Option("v", "logging.verbosity", COUNT, 0,
+           "log verbosity; 2 or more adds debug lines", short="v", beats_file=True),
+    Option("logging-format", "logging.format", kinds.choice(["text", "json"]), "text",
+           "how log lines are written", beats_file=True),
+)
+
+ACTIONS = (
+    Option("cleanup", "", BOOL, False, "remove the rules of every mode"),
+    Option("init-only", "", BOOL, False, "set the sysctls, the one step that needs full root"),
+    Option("write-config-to", "", PATH, "", f"write these settings as a {KIND} file"),
+    Option("version", "", kinds.VERSION, "false", "print the version"),
+    Option("help", "", BOOL, False, "print this help", short="h"),
+)
+
+TRAFFIC = (
+    Option("detect-local-mode", "detectLocalMode", kinds.choice(DetectLocalMode), "ClusterCIDR",
+           "how traffic from pods is told from the rest"),
+    Option("pod-bridge-interface", "detectLocal.bridgeInterface", kinds.interface_name(15), "",
+           "the pods' bridge, for BridgeInterface"),
+    # The kernel's 15 characters must leave room for a wildcard.
+    Option("pod-interface-name-prefix", "detectLocal.interfaceNamePrefix",
+           kinds.interface_name(14), "",
+           "how the names of the pods' interfaces start, for InterfaceNamePrefix"),
+    Option("bind-address", "bindAddress", kinds.IP, "0.0.0.0",
+           "replaces the Node's primary IP, unless it is a wildcard; nothing binds to it"),
+    Option("masquerade-all", "{mode}.masqueradeAll", BOOL, False,
+           "masquerade all traffic to cluster IPs"),
+    Option("iptables-masquerade-bit", "iptables.masqueradeBit", _BIT, 14,
+           "the packet mark bit that asks for masquerading; not with --proxy-mode=nftables",
+           keeps_zero=True),
+    Option("", "nftables.masqueradeBit", _BIT, 14, "the same for mode nftables", keeps_zero=True),
+    Option("iptables-localhost-nodeports", "iptables.localhostNodePorts", BOOL, True,
+           "NodePorts answer on 127.0.0.1; with --proxy-mode=nftables, only if this flag is given",
+           keeps_zero=True),
+    Option("iptables-flavor", "", kinds.choice(["auto", *IptablesFlavor]), "auto",
+           "which iptables to use in iptables mode"),
+    Option("iptables-sync-period", "{mode}.syncPeriod", PERIOD, "30s",
+           "how often the rules are checked, in either mode"),
+    Option("iptables-min-sync-period", "{mode}.minSyncPeriod", DURATION, "0s",
+           "the least time between syncs, in either mode; at 0s they pace themselves"),
+)
+
+PROCESS = (
+    Option("healthz-bind-address", "healthzBindAddress", kinds.ADDRESS, "0.0.0.0:10256",
+           "where health checks are served; empty turns them off"),
+    Option("metrics-bind-address", "metricsBindAddress", kinds.ADDRESS, "127.0.0.1:10249",
+           "where metrics are served; empty turns them off"),
+    Option("bind-address-hard-fail", "bindAddressHardFail", BOOL, False,
+           "exit if either address is taken, where the default is to keep trying"),
+    Option("kube-api-qps", "clientConnection.qps", kinds.RATE, 5,
+           "requests a second to the API server"),
+    Option("kube-api-burst", "clientConnection.burst", COUNT, 10,
+           "requests that may go to the API server at once"),
+    Option("oom-score-adj", "oomScoreAdj", kinds.integer(-1000, 1000), -999,
+           "this process's OOM score adjustment", keeps_zero=True),
+)
+
+CONNTRACK = (
+    Option("conntrack-max-per-core", "conntrack.maxPerCore", COUNT, 32768,
+           "tracked connections to allow for each CPU", keeps_zero=True),
+    Option("conntrack-min", "conntrack.min", COUNT, 131072,
+           "tracked connections to allow however few the CPUs", keeps_zero=True),
+    Option("conntrack-tcp-timeout-established", "conntrack.tcpEstablishedTimeout", DURATION,
+           "24h0m0s", "how long an idle TCP connection is remembered", keeps_zero=True),
+    Option("conntrack-tcp-timeout-close-wait", "conntrack.tcpCloseWaitTimeout", DURATION,
+           "1h0m0s", "the same in CLOSE_WAIT", keeps_zero=True),
+    Option("conntrack-tcp-be-liberal", "conntrack.tcpBeLiberal", BOOL, False,
+           "keep tracking TCP packets that fall outside the window"),
+    Option("conntrack-udp-timeout", "conntrack.udpTimeout", DURATION, "0s",
+           "how long an unanswered UDP flow is remembered"),
+    Option("conntrack-udp-timeout-stream", "conntrack.udpStreamTimeout", DURATION, "0s",
+           "how long an answered UDP flow is remembered"),
+)
+
+# kube-proxy has deprecated these and leaves them out of its help.
+HIDDEN = (
+    Option("healthz-port", "", kinds.PORT, 10256, "the port for a bare --healthz-bind-address"),
+    Option("metrics-port", "", kinds.PORT, 10249, "the port for a bare --metrics-bind-address"),
+)
+
+_NO_IPVS = "kproxy has no ipvs mode"
+_NO_WINDOWS = "kproxy runs only on Linux"
+_JSON_ONLY = "kproxy talks JSON to the API server"
+_ONE_STREAM = "every log line goes to stderr at once"
+_UNUSED = "nothing uses it"
+
+WITHOUT_EFFECT = (
+    Option("boot-id-file", "", TEXT, "/proc/sys/kernel/random/boot_id", _UNUSED),
+    Option("machine-id-file", "", TEXT, "/etc/machine-id,/var/lib/dbus/machine-id", _UNUSED),
+    Option("", "portRange", TEXT, "", _UNUSED),
+    Option("config-sync-period", "configSyncPeriod", PERIOD, "15m0s",
+           "kproxy keeps no cache that needs replaying"),
+    Option("feature-gates", "featureGates", kinds.GATES, {}, "kproxy has no feature gates"),
+    Option("profiling", "enableProfiling", BOOL, False, "kproxy has no Go profiling pages"),
+    Option("show-hidden-metrics-for-version", "showHiddenMetricsForVersion", TEXT, "",
+           "kproxy hides no metrics"),
+    Option("kube-api-content-type", "clientConnection.contentType", TEXT,
+           "application/vnd.kubernetes.protobuf", _JSON_ONLY),
+    Option("", "clientConnection.acceptContentTypes", TEXT, "", _JSON_ONLY),
+    Option("vmodule", "logging.vmodule", kinds.VMODULE, [],
+           "one verbosity covers all of kproxy", beats_file=True),
+    Option("log-flush-frequency", "logging.flushFrequency", kinds.DURATION_OR_NANOSECONDS, "5s",
+           _ONE_STREAM, beats_file=True),
+    Option("log-json-info-buffer-size", "logging.options.json.infoBufferSize", kinds.QUANTITY, "0",
+           _ONE_STREAM, beats_file=True),
+    Option("log-json-split-stream", "logging.options.json.splitStream", BOOL, False,
+           _ONE_STREAM, beats_file=True),
+    Option("log-text-info-buffer-size", "logging.options.text.infoBufferSize", kinds.QUANTITY, "0",
+           _ONE_STREAM, beats_file=True),
+    Option("log-text-split-stream", "logging.options.text.splitStream", BOOL, False,
+           _ONE_STREAM, beats_file=True),
+    Option("ipvs-exclude-cidrs", "ipvs.excludeCIDRs", kinds.TEXTS, [], _NO_IPVS),
+    Option("ipvs-min-sync-period", "ipvs.minSyncPeriod", DURATION, "0s", _NO_IPVS),
+    Option("ipvs-scheduler", "ipvs.scheduler", TEXT, "", _NO_IPVS),
+    Option("ipvs-strict-arp", "ipvs.strictARP", BOOL, False, _NO_IPVS),
+    Option("ipvs-sync-period", "ipvs.syncPeriod", DURATION, "0s", _NO_IPVS),
+    Option("ipvs-tcp-timeout", "ipvs.tcpTimeout", DURATION, "0s", _NO_IPVS),
+    Option("ipvs-tcpfin-timeout", "ipvs.tcpFinTimeout", DURATION, "0s", _NO_IPVS),
+    Option("ipvs-udp-timeout", "ipvs.udpTimeout", DURATION, "0s", _NO_IPVS),
+    Option("", "windowsRunAsService", BOOL, False, _NO_WINDOWS),
+    Option("", "winkernel.enableDSR", BOOL, False, _NO_WINDOWS),
+    Option("", "winkernel.forwardHealthCheckVip", BOOL, False, _NO_WINDOWS),
+    Option("", "winkernel.networkName", TEXT, "", _NO_WINDOWS),
+    Option("", "winkernel.rootHnsEndpointName", TEXT, "", _NO_WINDOWS),
+    Option("", "winkernel.sourceVip", TEXT, "", _NO_WINDOWS),
+)
+# fmt: on
+
+OPTIONS = (*COMMON, *ACTIONS, *TRAFFIC, *PROCESS, *CONNTRACK, *HIDDEN, *WITHOUT_EFFECT)

@@ -1,0 +1,76 @@
+"""Kernel settings. One that cannot be set is a warning: containers often have them read-only."""
+
+import logging
+import os
+from pathlib import Path
+
+from kproxy.config.settings import Conntrack
+
+log = logging.getLogger(__name__)
+
+_SYSCTLS = Path("/proc/sys")
+_HASHSIZE = Path("/sys/module/nf_conntrack/parameters/hashsize")
+_OOM_SCORE_ADJ = Path("/proc/self/oom_score_adj")
+
+# Scaling by CPUs stops here, or a large machine would spend gigabytes on the table.
+_MAX_SCALED_ENTRIES = 1 << 20
+_ENTRIES_PER_BUCKET = 4
+
+
+def read_sysctl(name: str) -> int | None:
+    """A sysctl such as `net/ipv4/ip_forward`, or None if it cannot be read."""
+    return _read(_SYSCTLS / name)
+
+
+def tune_conntrack(settings: Conntrack) -> None:
+    prefix = "net/netfilter/nf_conntrack_"
+    if settings.max_per_core:
+        scaled = settings.max_per_core * (os.cpu_count() or 1)
+        entries = max(min(scaled, _MAX_SCALED_ENTRIES), settings.min)
+        if _raise_to(_SYSCTLS / f"{prefix}max", entries):
+            _raise_to(_HASHSIZE, entries // _ENTRIES_PER_BUCKET)
+    wanted = {
+        "tcp_timeout_established": settings.tcp_established_timeout,
+        "tcp_timeout_close_wait": settings.tcp_close_wait_timeout,
+        "tcp_be_liberal": settings.tcp_be_liberal,
+        "udp_timeout": settings.udp_timeout,
+        "udp_timeout_stream": settings.udp_stream_timeout,
+    }
+    for name, value in wanted.items():
+        if value:
+            # Less than a second must not round down to no time at all.
+            _set(_SYSCTLS / f"{prefix}{name}", max(int(value), 1))
+
+
+def enable_route_localnet() -> None:
+    """Let a packet sent to 127.0.0.1 leave the node once it is translated."""
+    _set(_SYSCTLS / "net/ipv4/conf/all/route_localnet", 1)
+
+
+def set_oom_score(value: int) -> None:
+    _set(_OOM_SCORE_ADJ, value)
+
+
+def _read(path: Path) -> int | None:
+    try:
+        return int(path.read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def _raise_to(path: Path, value: int) -> bool:
+    """A limit is never lowered: someone raised it for a reason, and entries may be in use."""
+    return (_read(path) or 0) >= value or _set(path, value)
+
+
+def _set(path: Path, value: int) -> bool:
+    if _read(path) == value:
+        return True
+    try:
+        with path.open("r+") as file:
+            file.write(f"{value}\n")
+    except OSError as error:
+        log.warning("cannot set %s to %d: %s; carrying on without", path, value, error.strerror)
+        return False
+    log.debug("set %s to %d", path, value)
+    return True
