@@ -135,6 +135,12 @@ def _rate(value: Any) -> float:
     return float(value)
 
 
+def _node_name(value: Any) -> str:
+    name = _text(value).strip().lower()
+    _require(not value or re.fullmatch("[a-z0-9_.-]{1,253}", name))
+    return name
+
+
 def _address(value: Any) -> Address | None:
     """An address with port 0 was given without a port."""
     if not _text(value):
@@ -181,6 +187,7 @@ DURATION = _duration("of 0 or more", 0)
 PERIOD = _duration("above 0", 1)
 DURATION_OR_NANOSECONDS = _duration("of 0 or more", 0, bare_numbers=True)
 QUANTITY = Kind("SIZE", "a size such as 512 or 2Ki", _quantity, normalize=_quantity)
+NODE_NAME = Kind("NAME", "a Node's name, such as node-1", _node_name, normalize=_node_name)
 IP = Kind("IP", "an IP address", lambda value: parse_ip(_text(value)))
 ADDRESS = Kind("IP:PORT", "an IP address and port, such as 0.0.0.0:10256 or [::]:10256", _address)
 CIDR_PAIR = Kind(

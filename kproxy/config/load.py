@@ -150,7 +150,7 @@ def _policy(values: Values) -> Policy:
     on_localhost = not needs_naming or any(cidr.ip in _LOOPBACK for cidr in ranges)
     detect_local_mode = values["detectLocalMode"] or DetectLocalMode.CLUSTER_CIDR
     return Policy(
-        node_name=_node_name(values),
+        node_name=values["hostnameOverride"] or socket.gethostname().strip().lower(),
         bind_address=values["bindAddress"] if any(values["bindAddress"]) else None,
         cluster_cidrs=values["clusterCIDR"],
         detect_local_mode=detect_local_mode,
@@ -162,13 +162,6 @@ def _policy(values: Values) -> Policy:
         localhost_node_ports=on_localhost and values["iptables.localhostNodePorts"],
         service_metrics=values["--service-metrics"],
     )
-
-
-def _node_name(values: Values) -> str:
-    name: str = (values["hostnameOverride"] or socket.gethostname()).strip().lower()
-    if not name:
-        raise KproxyError("the node's name is blank; give it with --hostname-override")
-    return name
 
 
 def _pod_interface(values: Values, mode: DetectLocalMode) -> str:

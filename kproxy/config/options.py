@@ -51,7 +51,7 @@ COMMON = (
            "the API server's address, in place of the kubeconfig's"),
     Option("manifests", "", PATH, "",
            "follow the objects in a YAML or JSON file, or a folder of them, in place of a cluster"),
-    Option("hostname-override", "hostnameOverride", TEXT._replace(placeholder="NAME"), "",
+    Option("hostname-override", "hostnameOverride", kinds.NODE_NAME, "",
            "this Node's name (default: the hostname)", beats_file=True),
     Option("proxy-mode", "mode", _MODE, "",
            "how to program the kernel (default: nftables where it works)"),

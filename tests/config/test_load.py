@@ -1,0 +1,160 @@
+import socket
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from kproxy.config.settings import Conntrack, IptablesFlavor, Logging, Mode, Settings
+from kproxy.core.net import Cidr, Family, parse_ip
+from kproxy.core.node import NodeInfo, plan_node
+from kproxy.core.policy import Policy
+from kproxy.errors import KproxyError
+
+
+def test_the_table_and_the_settings_agree_on_the_defaults(configure):
+    settings, _, warnings = configure()
+    policy = Policy(node_name=socket.gethostname().lower(), localhost_node_ports=True)
+    assert settings == Settings(policy=policy, configz=settings.configz)
+    assert warnings == []
+
+
+def test_flags_reach_the_settings(configure):
+    settings = configure(
+        "--hostname-override= Node-A ",
+        "--bind-address=192.0.2.1",
+        "--cluster-cidr=10.244.0.0/16,fd00::/56",
+        "--detect-local-mode=InterfaceNamePrefix",
+        "--pod-interface-name-prefix=cali",
+        "--iptables-flavor=legacy",
+        "--iptables-min-sync-period=250ms",
+        "--conntrack-max-per-core=1",
+        "--conntrack-min=2",
+        "--conntrack-tcp-timeout-established=3s",
+        "--conntrack-tcp-timeout-close-wait=4s",
+        "--conntrack-tcp-be-liberal",
+        "--conntrack-udp-timeout=5s",
+        "--conntrack-udp-timeout-stream=6s",
+    ).settings
+    assert settings.policy.node_name == "node-a"
+    assert settings.policy.bind_address == parse_ip("192.0.2.1")
+    assert settings.policy.cluster_cidrs == (Cidr.parse("10.244.0.0/16"), Cidr.parse("fd00::/56"))
+    assert settings.policy.pod_interface == "cali"
+    assert settings.iptables_flavor is IptablesFlavor.LEGACY
+    assert settings.min_sync_period == 0.25
+    assert settings.conntrack == Conntrack(
+        max_per_core=1,
+        min=2,
+        tcp_established_timeout=3,
+        tcp_close_wait_timeout=4,
+        tcp_be_liberal=True,
+        udp_timeout=5,
+        udp_stream_timeout=6,
+    )
+
+
+def test_a_file_discards_the_flags_that_have_a_field(configure):
+    settings, _, warnings = configure("--kubeconfig=k", "--masquerade-all", file="mode: nftables")
+    assert settings.connection.kubeconfig is None
+    assert not settings.policy.masquerade_all
+    assert warnings == [
+        "--kubeconfig is ignored beside --config; set clientConnection.kubeconfig in the file",
+        "--masquerade-all is ignored beside --config; set nftables.masqueradeAll in the file",
+    ]
+
+
+def test_the_node_name_logging_and_flags_without_a_field_count_beside_a_file(configure):
+    flags = ["--hostname-override=a", "-v=0", "--master=m", "--manifests=d", "--service-metrics"]
+    file = {"hostnameOverride": "b", "logging": {"verbosity": 4, "format": "json"}}
+    settings, _, warnings = configure(*flags, file=file)
+    assert settings.policy.node_name == "a"
+    assert settings.logging == Logging(verbosity=0, json=True)
+    assert (settings.connection.master, settings.manifests) == ("m", Path("d"))
+    assert settings.policy.service_metrics
+    assert warnings == []
+    assert configure("--hostname-override=", file=file).settings.policy.node_name == "b"
+
+
+@pytest.mark.parametrize(
+    ("mode", "period", "bit"), [("", 5, 1), ("iptables", 5, 1), ("nftables", 7, 2)]
+)
+def test_only_the_section_of_the_mode_applies(configure, mode, period, bit):
+    settings, _, warnings = configure(
+        file={
+            "mode": mode,
+            "iptables": {"syncPeriod": "5s", "masqueradeBit": 1, "masqueradeAll": True},
+            "nftables": {"syncPeriod": "7s", "masqueradeBit": 2, "masqueradeAll": True},
+        }
+    )
+    assert settings.mode == (Mode(mode) if mode else None)
+    assert (settings.sync_period, settings.policy.masquerade_bit) == (period, bit)
+    unused = "iptables" if mode == "nftables" else "nftables"
+    assert [warning.split()[1] for warning in warnings] == [
+        f"{unused}.syncPeriod",
+        f"{unused}.masqueradeBit",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "primary", "localhost"),
+    [
+        ("", False, True),
+        ("--proxy-mode=iptables", False, True),
+        ("--iptables-localhost-nodeports=false", False, False),
+        ("--nodeport-addresses=primary", True, False),
+        ("--nodeport-addresses=10.0.0.0/8", False, False),
+        ("--proxy-mode=nftables", True, False),
+        ("--proxy-mode=nftables --nodeport-addresses=0.0.0.0/0", False, False),
+        ("--proxy-mode=nftables --nodeport-addresses=10.0.0.0/8,127.0.0.0/8", False, True),
+        ("--proxy-mode=nftables --iptables-localhost-nodeports", True, True),
+        ("--proxy-mode=nftables --iptables-localhost-nodeports=false", True, False),
+    ],
+)
+def test_where_node_ports_answer_depends_on_the_mode(configure, line, primary, localhost):
+    policy = configure(*line.split()).settings.policy
+    assert policy.node_ports_on_primary == primary
+    assert plan_node(Family.IPV4, policy, NodeInfo(), ()).localhost_node_ports == localhost
+
+
+def test_asking_for_localhost_takes_no_other_address_away(configure):
+    flags = ["--proxy-mode=nftables", "--iptables-localhost-nodeports"]
+    policy = configure(*flags, "--nodeport-addresses=fd00::/8").settings.policy
+    plan = plan_node(Family.IPV4, policy, NodeInfo(), ())
+    assert (plan.node_port_ranges, plan.localhost_node_ports) == ((), True)
+
+
+def test_a_defaulted_file_does_not_ask_for_localhost_in_nftables_mode(configure):
+    file = {"mode": "nftables", "iptables": {"localhostNodePorts": True}}
+    assert not configure(file=file).settings.policy.localhost_node_ports
+
+
+@pytest.mark.parametrize(
+    ("line", "file", "healthz", "metrics"),
+    [
+        ("--healthz-bind-address=::1 --metrics-bind-address=", None, "[::1]:10256", "None"),
+        ("--metrics-bind-address=::1 --metrics-port=9 --healthz-port=0", None, "None", "[::1]:9"),
+        ("--bind-address=::", None, "0.0.0.0:10256", "127.0.0.1:10249"),
+        ("", {"bindAddress": "::"}, "[::]:10256", "[::1]:10249"),
+        ("", {"metricsBindAddress": "0.0.0.0"}, "0.0.0.0:10256", "0.0.0.0:10249"),
+    ],
+)
+def test_listening_addresses_are_completed(configure, line, file, healthz, metrics):
+    settings = configure(*line.split(), file=file).settings
+    assert (str(settings.healthz_address), str(settings.metrics_address)) == (healthz, metrics)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--iptables-min-sync-period=1m", '"1m": must be at most the sync period, 30s'),
+        ("--detect-local-mode=BridgeInterface", "BridgeInterface needs --pod-bridge-interface"),
+    ],
+)
+def test_settings_that_do_not_fit_together_are_refused(configure, flag, message):
+    with pytest.raises(KproxyError, match=message):
+        configure(flag)
+
+
+def test_a_setting_with_no_effect_is_reported_once_and_changes_nothing(configure):
+    settings, _, warnings = configure("--ipvs-strict-arp", "--ipvs-strict-arp", "--profiling=false")
+    assert warnings == ["--ipvs-strict-arp has no effect: kproxy has no ipvs mode"]
+    assert replace(settings, configz=b"") == replace(configure().settings, configz=b"")
