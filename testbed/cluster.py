@@ -1,7 +1,7 @@
 """A network whose nodes run a proxy that follows a real API server."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,8 @@ _numbers = itertools.count(1)
 class Cluster:
     """Several can share one control plane: their hosts have the same names and addresses.
 
-    `proxy` is node-a's, the one under test. `family` is the default for new Services.
+    `proxy` is node-a's, the one under test, and gets `flags`.
+    `family` is the default for new Services.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Cluster:
         implementation: Implementation,
         setup: Setup,
         folder: Path,
+        flags: Sequence[str] = (),
     ) -> None:
         self.control_plane = control_plane
         self.api = control_plane.api
@@ -51,7 +53,7 @@ class Cluster:
                 self.api.create(objects.node(node))
             control_plane.connect(node)
             self.proxies.append(Proxy(node, implementation, setup, folder, source))
-            self.proxies[-1].start()
+            self.proxies[-1].start(*(flags if node is self.network.node_a else ()))
         self.proxy = self.proxies[0]
         name = f"sentinel-{next(_numbers)}"
         manifest = objects.service(name, list(Family), [objects.port(1)])
@@ -145,7 +147,7 @@ class Cluster:
         self._undo.callback(self._restore_node)
         self.api.patch(node, changes, subresource)
 
-    def defer(self, action: Any, *arguments: Any) -> None:
+    def defer(self, action: Callable[..., object], *arguments: Any) -> None:
         """Have `reset` call this."""
         self._undo.callback(action, *arguments)
 
@@ -171,6 +173,36 @@ class Cluster:
     def outcomes(self, client: str, target: Target, **options: Any) -> set[str]:
         """All that becomes of many new connections: hosts' names, REFUSED, DROPPED and so on."""
         return {answer.outcome for answer in self.answers(client, target, **options)}
+
+    def expect(
+        self,
+        clients: str | Sequence[str],
+        targets: Target | Sequence[Target],
+        outcomes: set[str],
+        *,
+        masqueraded: bool | None = None,
+        **options: Any,
+    ) -> None:
+        """Assert that each client sees just these outcomes at each target. Drops cost one wait."""
+        __tracebackhide__ = True
+        clients = [clients] if isinstance(clients, str) else clients
+        targets = [targets] if isinstance(targets, Target) else targets
+        pairs = list(itertools.product(clients, targets))
+        # With one outcome there is none to miss, and a stray one shows up soon enough.
+        tries = TRIES if len(outcomes) > 1 else TRIES // 4
+        with ExitStack() as stack:
+            flows = [
+                stack.enter_context(self._open(*pair, **options))
+                for pair in pairs
+                for _ in range(tries)
+            ]
+            answers = iter(ask_all(flows))
+        for client, target in pairs:
+            own = list(itertools.islice(answers, tries))
+            seen = {answer.outcome for answer in own}
+            assert seen == outcomes, f"{client} to {target}: saw {seen}, expected {outcomes}"
+            for answer in own if masqueraded is not None else ():
+                assert answer.masqueraded == masqueraded, f"{client} to {target}: {answer}"
 
     def answers(
         self, client: str, target: Target, tries: int = TRIES, **options: Any

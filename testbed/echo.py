@@ -16,6 +16,7 @@ from testbed import sctp, wait
 from testbed.namespace import Namespace
 
 _IP_PKTINFO = 8  # in the socket module from Python 3.12
+_SO_RCVBUFFORCE = 33
 _PKTINFO = {
     socket.AF_INET: (socket.IPPROTO_IP, _IP_PKTINFO),
     socket.AF_INET6: (socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO),
@@ -73,6 +74,7 @@ class EchoServer:
 
     def _watch(self, sock: socket.socket, handler: Callable[[socket.socket], None]) -> None:
         sock.setblocking(False)
+        make_roomy(sock)
         self._selector.register(sock, selectors.EVENT_READ, handler)
 
     def _run(self) -> None:
@@ -98,6 +100,11 @@ class EchoServer:
                 return
         self._selector.unregister(connection)
         connection.close()
+
+
+def make_roomy(sock: socket.socket) -> None:
+    """Let thousands of packets queue, or a burst of probes would look like drops."""
+    sock.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 8 << 20)
 
 
 def _answer_datagram(name: str, sock: socket.socket) -> None:

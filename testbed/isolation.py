@@ -5,20 +5,22 @@ that it started when it exits.
 """
 
 import os
+import resource
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 from testbed import SetupError
 
-_ISOLATED = "KPROXY_TESTBED_ISOLATED"
+_OWNER = "KPROXY_TESTBED_OWNER"  # set only in isolation
 _UNSHARE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 _PACKAGES = {"unshare": "util-linux", "ip": "iproute2", "nft": "nftables"}
 
 
 def is_isolated() -> bool:
-    return _ISOLATED in os.environ
+    return _OWNER in os.environ
 
 
 def isolate() -> None:
@@ -30,7 +32,16 @@ def isolate() -> None:
         _execute_again()
     # The first process of a PID namespace is deaf to signals that it does not handle.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # probes run by the thousand
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+def hand_back(*paths: Path) -> None:
+    """Give what an isolated run wrote as root to the user who started it."""
+    if is_isolated() and (owner := os.environ[_OWNER]) != "0:0":
+        for path in filter(Path.exists, paths):
+            subprocess.run(["chown", "--recursive", owner, path], check=True)
 
 
 def _execute_again() -> None:
@@ -51,4 +62,4 @@ def _execute_again() -> None:
     # An HTTP proxy would be out of reach.
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     sys.stdout.flush()
-    os.execvpe(command[0], command, env | {"PATH": path, _ISOLATED: "1"})
+    os.execvpe(command[0], command, env | {"PATH": path, _OWNER: f"{os.getuid()}:{os.getgid()}"})

@@ -158,6 +158,7 @@ class Network:
             *_lan_addresses(gateway.addresses),
             "route add 0.0.0.0/0 dev eth0",
             "route add ::/0 dev eth0",
+            *(route for node in self.nodes for route in _routes(node.pod_cidrs, node)),
         )
         gateway.run("nft", "-f", "-", input=_REFUSE_TO_ROUTE)
         return gateway

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from testbed import sctp
-from testbed.echo import EchoServer
+from testbed.echo import EchoServer, make_roomy
 from testbed.namespace import Namespace
 from testbed.network import Family
 
@@ -164,6 +164,7 @@ def _open(host: Namespace, target: Target, source: str, port: int) -> socket.soc
     family = Family.of(target.address).socket_family
     if target.protocol == "SCTP":
         sock = host.socket(family, socket.SOCK_RAW, socket.IPPROTO_SCTP)
+        make_roomy(sock)  # it also gets the replies to all other probes
     elif target.protocol == "UDP":
         sock = host.socket(family, socket.SOCK_DGRAM)
     else:

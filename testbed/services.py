@@ -13,7 +13,7 @@ _external_numbers = itertools.count(1)
 
 
 class Endpoint:
-    """A host's name, with the conditions and hints that `objects.endpoint` takes."""
+    """A host's name or a bare address, with conditions and hints as for `objects.endpoint`."""
 
     def __init__(self, host: str, **state: Any) -> None:
         self.host = host
@@ -75,19 +75,36 @@ class Service:
     def load_balancer_ip(self) -> Target:
         return self.frontend("load_balancer_ip")
 
+    @property
+    def external_frontends(self) -> list[Target]:
+        return [self.node_port, self.external_ip, self.load_balancer_ip]
+
+    @property
+    def frontends(self) -> list[Target]:
+        return [self.cluster_ip, *self.external_frontends]
+
+    @property
+    def endpoints(self) -> list[Object]:
+        return [each for item in self._slices.values() for each in item.get("endpoints") or ()]
+
     def frontend(self, kind: str, family: Family | None = None, port: int = 0) -> Target:
-        """`kind` names one of the properties above, and `port` is an index into the ports."""
-        ingress = self.object["status"]["loadBalancer"].get("ingress", [])
-        addresses = {
-            "cluster_ip": self.spec["clusterIPs"],
-            "node_port": self._network.node_a.addresses.values(),
-            "external_ip": self.spec.get("externalIPs", []),
-            "load_balancer_ip": [entry["ip"] for entry in ingress if "ip" in entry],
-        }[kind]
-        address = next(a for a in addresses if Family.of(a) is (family or self.families[0]))
-        fields = self.spec["ports"][port]
-        number = fields["nodePort" if kind == "node_port" else "port"]
-        return Target(address, number, fields["protocol"])
+        """`kind` names one of the four properties above, and `port` is an index into the ports."""
+        targets = self._targets(kind, self.spec["ports"][port])
+        return next(t for t in targets if Family.of(t.address) is (family or self.families[0]))
+
+    def all_frontends(self) -> list[Target]:
+        """Of every port, kind and family."""
+        kinds = ["cluster_ip", "node_port", "external_ip", "load_balancer_ip"]
+        return [t for port in self.spec["ports"] for k in kinds for t in self._targets(k, port)]
+
+    def warnings(self) -> list[str]:
+        """The notes of the warning Events about this Service."""
+        events = self._api.request("GET", "/apis/events.k8s.io/v1/namespaces/default/events")
+        return [
+            event["note"]
+            for event in events["items"]
+            if event["type"] == "Warning" and event["regarding"]["name"] == self.name
+        ]
 
     def update(self, **spec: Any) -> None:
         self.patch({"spec": spec})
@@ -128,8 +145,20 @@ class Service:
             self._api.delete(item)
         self._synced()
 
+    def _targets(self, kind: str, port: Object) -> list[Target]:
+        ingress = self.object["status"]["loadBalancer"].get("ingress", [])
+        addresses = {
+            "cluster_ip": self.spec["clusterIPs"],
+            "node_port": self._network.node_a.addresses.values(),
+            "external_ip": self.spec.get("externalIPs", []),
+            "load_balancer_ip": [entry["ip"] for entry in ingress if "ip" in entry],
+        }[kind]
+        number = port.get("nodePort" if kind == "node_port" else "port")
+        return [Target(address, number, port["protocol"]) for address in addresses if number]
+
     def _endpoint(self, endpoint: str | Endpoint, family: Family) -> Object:
         if isinstance(endpoint, str):
             endpoint = Endpoint(endpoint)
-        host = self._network[endpoint.host]
+        if not (host := self._network.hosts.get(endpoint.host)):
+            return objects.endpoint(endpoint.host, **endpoint.state)
         return objects.endpoint(host.addresses[family], host.node, **endpoint.state)

@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 # Only a failing test waits this long, so it can afford to suit a heavily loaded machine.
 DEADLINE = 30.0
+# The same for `eventually`, but cut short for scenarios that are meant to fail.
+assertion_deadline = DEADLINE
 
 
 def until(condition: Callable[[], T], what: str, *, timeout: float = DEADLINE) -> T:
@@ -18,8 +20,9 @@ def until(condition: Callable[[], T], what: str, *, timeout: float = DEADLINE) -
     raise TimeoutError(f"waited {timeout:g} s for {what}")
 
 
-def eventually(observe: Callable[[], T], expected: T, *, timeout: float = DEADLINE) -> None:
+def eventually(observe: Callable[[], T], expected: T, *, timeout: float | None = None) -> None:
     """Wait until the observation is as expected; otherwise fail with the last one."""
+    timeout = timeout or assertion_deadline
     for _ in _attempts(timeout):
         if (seen := observe()) == expected:
             return

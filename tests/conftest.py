@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed import SetupError, binaries, isolation
+from testbed import SetupError, binaries, isolation, wait
 from testbed.cluster import Cluster
 from testbed.control_plane import ControlPlane
 from testbed.namespace import Namespace
@@ -39,15 +39,22 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    items[:] = [
+        item
+        for item in items
+        if all(mark.args[0] == _mode(item) for mark in item.iter_markers("only_in_mode"))
+    ]
     if config.option.implementation is Implementation.KUBE_PROXY:
         for item in items:
             for mark in item.iter_markers("differs"):
-                mode = item.callspec.params["setup"].mode
-                if mark.kwargs.get("mode", mode) == mode:
-                    xfail = pytest.mark.xfail(
-                        reason=mark.args[0], raises=AssertionError, strict=True
-                    )
+                if mark.kwargs.get("mode") in (None, _mode(item)):
+                    [reason] = mark.args
+                    xfail = pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True)
                     item.add_marker(xfail)
+
+
+def _mode(item):
+    return item.callspec.params["setup"].mode
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -66,6 +73,16 @@ def _isolate(config, fixtures):
             isolation.isolate()
     except SetupError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def pytest_configure(config):
+    # Workers cannot start again by themselves, and what they will need is not known yet.
+    if getattr(config.option, "numprocesses", None):
+        _isolate(config, {"control_plane"})
+
+
+def pytest_unconfigure(config):
+    isolation.hand_back(config.rootpath / ".pytest_cache", config.rootpath / ".hypothesis")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -131,16 +148,30 @@ def shared_cluster(control_plane, implementation, setup, tmp_path_factory):
 @pytest.fixture
 def cluster(shared_cluster, request):
     """The cluster that scenarios share, with node-a's proxy running with the `flags` mark."""
-    mark = request.node.get_closest_marker("flags")
-    shared_cluster.use_flags(*(mark.args if mark else ()))
-    has_family = "family" in request.fixturenames
-    shared_cluster.family = request.getfixturevalue("family") if has_family else IPV4
+    shared_cluster.use_flags(*_flags(request))
+    shared_cluster.family = _family(request)
     yield shared_cluster
     shared_cluster.reset()
 
 
 @pytest.fixture
-def fresh_cluster(control_plane, implementation, setup, tmp_path):
+def fresh_cluster(control_plane, implementation, setup, tmp_path, request):
     """A cluster of the test's own, for those that damage nodes or their rules."""
-    with Cluster(control_plane, implementation, setup, tmp_path) as cluster:
+    with Cluster(control_plane, implementation, setup, tmp_path, _flags(request)) as cluster:
+        cluster.family = _family(request)
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def _expected_failures_give_up_early(request, monkeypatch):
+    if request.node.get_closest_marker("xfail"):
+        monkeypatch.setattr(wait, "assertion_deadline", 1.5)
+
+
+def _flags(request):
+    mark = request.node.get_closest_marker("flags")
+    return mark.args if mark else ()
+
+
+def _family(request):
+    return request.getfixturevalue("family") if "family" in request.fixturenames else IPV4

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+PYTEST_FLAGS ?=
+
+BIN := .venv/bin
+PACKAGES := conntrack iproute2 iptables nftables openssl python3-nftables python3-venv util-linux
+COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
+	--custom-compile-command 'make lock' pyproject.toml
+
+.PHONY: test lint parity setup packages lock
+
+test: lint
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+parity: setup
+	$(BIN)/pytest tests/packets --implementation=kube-proxy --proxy-setup=nftables \
+		--proxy-setup=iptables-nft --proxy-setup=iptables-legacy $(PYTEST_FLAGS)
+
+setup: packages .venv/installed
+
+packages:
+	@scripts/install-packages $(PACKAGES)
+
+.venv/installed: requirements/dev.txt | packages
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'Python 3.11 or later is needed: run make with PYTHON=python3.11' >&2; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --require-hashes --requirement requirements/dev.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+lock:
+	$(COMPILE) --output-file requirements/runtime.txt
+	$(COMPILE) --extra dev --constraint requirements/runtime.txt --output-file requirements/dev.txt

@@ -1,0 +1,133 @@
+"""What load balancers, the kubelet and Prometheus are told."""
+
+from datetime import datetime
+
+import pytest
+
+from testbed import wait, web
+from testbed.network import Family
+from testbed.objects import port
+from testbed.services import draining, unready
+
+LOCAL = {"externalTrafficPolicy": "Local"}
+DOOMED = {"spec": {"taints": [{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]}}
+
+
+def check(cluster, service, node="node-a", path="/healthz"):
+    number = service.spec["healthCheckNodePort"]
+    return web.get(cluster.network["outside"], cluster.address(node), number, path)
+
+
+def wait_for_check(cluster, service, status, count, node="node-a"):
+    def observe():
+        response = check(cluster, service, node)
+        return response.status, response.status and response.json()["localEndpoints"]
+
+    wait.eventually(observe, (status, count))
+
+
+def test_the_health_check_port_counts_ready_local_pods(cluster, family):
+    ports = [port(80, name="web"), port(81, name="admin")]
+    service = cluster.load_balancer("a1", "a2", unready("a3"), "b1", ports=ports, **LOCAL)
+    wait_for_check(cluster, service, 200, 2)
+    response = check(cluster, service, path="/any/path")
+    assert response.json() == {
+        "service": {"namespace": "default", "name": service.name},
+        "localEndpoints": 2,
+        "serviceProxyHealthy": True,
+    }
+    assert response.headers["Content-Type"] == "application/json"
+    assert response.headers["X-Content-Type-Options"] == "nosniff"
+    assert response.headers["X-Load-Balancing-Endpoint-Weight"] == "2"
+
+
+def test_the_health_check_follows_a_pod_to_another_node(cluster, family):
+    service = cluster.load_balancer("a1", **LOCAL)
+    wait_for_check(cluster, service, 200, 1)
+    wait_for_check(cluster, service, 503, 0, "node-b")
+    service.set_endpoints("b1")
+    wait_for_check(cluster, service, 503, 0)
+    wait_for_check(cluster, service, 200, 1, "node-b")
+
+
+def test_a_draining_pod_fails_the_health_check_but_still_serves(cluster, family):
+    service = cluster.load_balancer(draining("a1"), **LOCAL)
+    wait_for_check(cluster, service, 503, 0)
+    cluster.expect("outside", service.external_frontends, {"a1"})
+
+
+def test_a_dual_stack_service_is_checked_in_both_families(cluster):
+    service = cluster.load_balancer("a1", families=list(Family), **LOCAL)
+    for cluster.family in Family:
+        wait_for_check(cluster, service, 200, 1)
+    assert not service.warnings()
+
+
+def test_the_health_check_port_closes_with_its_service(cluster, family):
+    service = cluster.load_balancer("a1", **LOCAL)
+    wait_for_check(cluster, service, 200, 1)
+    service.delete()
+    wait.eventually(lambda: check(cluster, service).status, 0)
+
+
+@pytest.mark.parametrize(("path", "extra"), [("/healthz", {"nodeEligible": True}), ("/livez", {})])
+def test_a_working_proxy_reports_itself_healthy(cluster, path, extra):
+    cluster.sync()
+    response = cluster.proxy.health(path)
+    assert response.status == 200
+    assert response.headers["Content-Type"] == "application/json"
+    assert response.headers["X-Content-Type-Options"] == "nosniff"
+    body = response.json()
+    families = body.pop("status")
+    times = [body.pop("lastUpdated"), body.pop("currentTime")]
+    times += [status.pop("lastUpdated") for status in families.values()]
+    assert body == {"healthy": True, **extra}
+    assert families == {"IPv4": {"healthy": True}, "IPv6": {"healthy": True}}
+    assert all(datetime.fromisoformat(time).tzinfo for time in times)
+
+
+def test_a_node_about_to_be_removed_fails_healthz_alone(cluster):
+    service = cluster.load_balancer("a1", **LOCAL)
+    cluster.patch_node(DOOMED)
+    wait.eventually(lambda: cluster.proxy.health().status, 503)
+    body = cluster.proxy.health().json()
+    assert (body["nodeEligible"], body["healthy"]) == (False, True)
+    assert cluster.proxy.health("/livez").status == 200
+    wait_for_check(cluster, service, 200, 1)
+    cluster.patch_node({"spec": {"taints": None}})
+    wait.eventually(lambda: cluster.proxy.health().status, 200)
+
+
+@pytest.mark.differs("it has no readiness endpoint")
+def test_a_synced_proxy_is_ready(cluster):
+    assert cluster.proxy.health("/readyz").status == 200
+
+
+def test_the_metrics_port_names_the_mode(cluster):
+    assert cluster.proxy.metrics("/proxyMode").text == cluster.setup.mode
+    assert cluster.proxy.metrics("/healthz").text == "ok"
+
+
+def test_changes_and_syncs_are_counted(cluster):
+    names = ["service_changes_total", "endpoint_changes_total", "duration_seconds_count"]
+
+    def read():
+        return [cluster.proxy.metric(f"kubeproxy_sync_proxy_rules_{name}") for name in names]
+
+    before = read()
+    cluster.service("a1")
+    wait.eventually(
+        lambda: [new > old for new, old in zip(read(), before, strict=True)], [True] * 3
+    )
+
+
+@pytest.mark.parametrize("policy", ["internal", "external"])
+def test_ports_without_a_local_endpoint_are_counted(cluster, family, policy):
+    def read():
+        name = "kubeproxy_sync_proxy_rules_no_local_endpoints_total"
+        return cluster.proxy.metric(name, ip_family=family, traffic_policy=policy)
+
+    service = cluster.load_balancer("b1", **{f"{policy}TrafficPolicy": "Local"})
+    wait.eventually(read, 1)
+    service.set_endpoints("a1")
+    wait.eventually(read, 0)
