@@ -26,6 +26,8 @@ SILENCE_LIMIT = 55.0
 MAX_BODY = 16 << 20
 _MAX_ERROR_BODY = 64 << 10
 _READ_BUFFER = 256 << 10
+# A host name with an empty or overlong label raises UnicodeError.
+_CONNECTION_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, UnicodeError)
 
 Query = Mapping[str, str]
 
@@ -61,15 +63,22 @@ class Client:
         return await self._json(self.stream("POST", path, body=body))
 
     async def stream(
-        self, method: str, path: str, query: Query | None = None, body: object = None
+        self,
+        method: str,
+        path: str,
+        query: Query | None = None,
+        body: object = None,
+        *,
+        gzip: bool = True,
     ) -> AsyncGenerator[bytes]:
         """Yield the answer as it arrives."""
         labels = self._host, method
         self._metrics.throttled.labels(*labels).observe(await self._limiter.wait())
         self._metrics.sent.labels(*labels).observe(len(json.dumps(body)) if body else 0)
         start, size = time.monotonic(), 0
+        chunks = self._exchange(method, path, query, body, SILENCE_LIMIT, gzip=gzip)
         try:
-            async with aclosing(self._exchange(method, path, query, body, SILENCE_LIMIT)) as chunks:
+            async with aclosing(chunks):
                 async for chunk in chunks:
                     size += len(chunk)
                     yield chunk
@@ -79,7 +88,8 @@ class Client:
 
     def watch(self, path: str, query: Query, silence_limit: float) -> AsyncGenerator[bytes]:
         """Like `stream`, but as in Go's client a watch is neither throttled nor timed."""
-        return self._exchange("GET", path, {**query, "watch": "true"}, None, silence_limit)
+        query = {**query, "watch": "true"}
+        return self._exchange("GET", path, query, None, silence_limit, gzip=False)
 
     async def authenticate(self) -> tuple[_Transport, str]:
         """Return a transport with today's certificates, and the Authorization header."""
@@ -97,7 +107,14 @@ class Client:
             await self._transport.close()
 
     async def _exchange(
-        self, method: str, path: str, query: Query | None, body: object, silence_limit: float
+        self,
+        method: str,
+        path: str,
+        query: Query | None,
+        body: object,
+        silence_limit: float,
+        *,
+        gzip: bool,
     ) -> AsyncGenerator[bytes]:
         transport, authorization = await self.authenticate()
         timeout = aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT, sock_read=silence_limit)
@@ -107,7 +124,7 @@ class Client:
                 method,
                 self.server + path,
                 query_params=query,
-                headers=self._headers(authorization),
+                headers=self._headers(authorization, gzip=gzip),
                 body=body,
                 _preload_content=False,
                 _request_timeout=timeout,
@@ -118,15 +135,15 @@ class Client:
                     raise await self._refusal(response)
                 while chunk := await response.content.readany():
                     yield chunk
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+        except _CONNECTION_ERRORS as error:
             if response is None:
                 self._metrics.requests.labels("<error>", self._host, method).inc()
             raise faults.unreachable(self.server, self._proxy, error) from error
 
-    def _headers(self, authorization: str) -> CIMultiDict[str]:
+    def _headers(self, authorization: str, *, gzip: bool) -> CIMultiDict[str]:
         headers = [
             ("Accept", "application/json"),
-            ("Accept-Encoding", "identity"),
+            ("Accept-Encoding", "gzip" if gzip else "identity"),
             ("User-Agent", f"kproxy/{__version__}"),
             ("Authorization", authorization),
             ("Impersonate-User", self._user.as_user),

@@ -51,7 +51,7 @@ class Credentials:
         """The TLS context is the same object for as long as the certificates are the same."""
         async with self._lock:
             if self._user.exec and (self._issued is None or self._issued.expired):
-                self._issued = await plugin.run(self._user.exec, self._cluster)
+                self._issued = await plugin.run(self._user.exec, self._cluster_info())
             tls = self._current_tls()
             authorization = (await self._authorization()).strip()
         if not (authorization.isascii() and authorization.isprintable()):
@@ -83,8 +83,7 @@ class Credentials:
     def _current_tls(self) -> ssl.SSLContext:
         cluster, user = self._cluster, self._user
         pems = _Pems(
-            cluster.certificate_authority_data
-            or self._read(cluster.certificate_authority, "certificate authority"),
+            self._authority(),
             user.client_certificate_data
             or self._read(user.client_certificate, "client certificate"),
             user.client_key_data or self._read(user.client_key, "client key"),
@@ -99,6 +98,16 @@ class Credentials:
                 if self._tls is None:
                     raise
         return self._tls[1]
+
+    def _authority(self) -> bytes:
+        inline, path = self._cluster.certificate_authority_data, self._cluster.certificate_authority
+        return inline or self._read(path, "certificate authority")
+
+    def _cluster_info(self) -> Cluster:
+        """The cluster as a plugin expects it, with the authority inline."""
+        return msgspec.structs.replace(
+            self._cluster, certificate_authority="", certificate_authority_data=self._authority()
+        )
 
     def _read(self, path: str, what: str) -> bytes:
         if not path:

@@ -2,30 +2,31 @@
 
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-import yaml
 from msgspec import Struct, field
 from yarl import URL
 
 from kproxy.config.settings import ClientConnection
+from kproxy.documents import read_documents
 from kproxy.errors import KproxyError
 from kproxy.sources.api import library
-from kproxy.sources.api.faults import one_line
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 MAX_FILE_SIZE = 4 << 20
 
 T = TypeVar("T")
+# What becomes a path or a header.
+Line = Annotated[str, msgspec.Meta(pattern=r"^[^\x00-\x1f\x7f]*\Z")]
 
 
-class Cluster(Struct, rename="kebab"):
+class Cluster(Struct, rename="kebab", omit_defaults=True):
     server: str = ""
-    certificate_authority: str = ""
+    certificate_authority: Line = ""
     certificate_authority_data: bytes = b""
     insecure_skip_tls_verify: bool = False
-    tls_server_name: str = ""
+    tls_server_name: Line = ""
     proxy_url: str = ""
 
 
@@ -45,17 +46,17 @@ class Exec(Struct, rename="camel"):
 
 class User(Struct, rename="kebab", omit_defaults=True):
     token: str = ""
-    token_file: str = field(default="", name="tokenFile")
-    client_certificate: str = ""
+    token_file: Line = field(default="", name="tokenFile")
+    client_certificate: Line = ""
     client_certificate_data: bytes = b""
-    client_key: str = ""
+    client_key: Line = ""
     client_key_data: bytes = b""
     username: str = ""
     password: str = ""
     auth_provider: dict[str, Any] | None = None
     exec: Exec | None = None
-    as_user: str = field(default="", name="as")
-    as_groups: list[str] = []
+    as_user: Line = field(default="", name="as")
+    as_groups: list[Line] = []
 
 
 class _Context(Struct):
@@ -134,6 +135,8 @@ def _from_files(paths: list[Path], master: str) -> tuple[Cluster, User]:
     user.token_file = _within(folder, user.token_file)
     user.client_certificate = _within(folder, user.client_certificate)
     user.client_key = _within(folder, user.client_key)
+    if user.token or user.token_file or user.client_certificate or user.client_certificate_data:
+        user.exec = None  # as in kubectl, the plugin is the last resort
     if user.exec and os.sep in user.exec.command:
         user.exec.command = _within(folder, user.exec.command)
     return cluster, user
@@ -142,24 +145,19 @@ def _from_files(paths: list[Path], master: str) -> tuple[Cluster, User]:
 def _read(path: Path) -> _File:
     try:
         with path.open("rb") as file:
-            text = file.read(MAX_FILE_SIZE + 1)
-        if len(text) <= MAX_FILE_SIZE:
-            # JSON indented with tabs is not YAML to PyYAML.
-            text = text.expandtabs() if text.lstrip().startswith(b"{") else text
-            return msgspec.convert(yaml.safe_load(text) or {}, _File)
-        reason = f"it is larger than {MAX_FILE_SIZE >> 20} MiB"
+            data = file.read(MAX_FILE_SIZE + 1)
+        if len(data) <= MAX_FILE_SIZE:
+            document = next(read_documents(data, str(path)), None)
+            return msgspec.convert(document.value if document else {}, _File)
+        problem = f"{path}: larger than {MAX_FILE_SIZE >> 20} MiB"
     except OSError as error:
-        reason = error.strerror or str(error)
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
-        reason = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        reason += str(error.problem)
-    except (yaml.YAMLError, ValueError, msgspec.ValidationError) as error:
-        reason = str(error)
-    except RecursionError:
-        reason = "it is nested too deeply"
+        problem = f"{path}: {error.strerror}"
+    except msgspec.ValidationError as error:
+        problem = f"{path}: {error}"
+    except KproxyError as error:
+        problem = str(error)
     raise KproxyError(
-        f"cannot read kubeconfig {path}: {one_line(reason)}; "
-        "correct the file, or name another with --kubeconfig"
+        f"cannot read kubeconfig {problem}; correct the file, or name another with --kubeconfig"
     )
 
 
@@ -168,9 +166,7 @@ def _entry(files: dict[Path, _File], section: str, name: str, shape: type[T]) ->
     for path, file in files.items():
         for entry in getattr(file, f"{section}s") or ():
             if entry.name == name:
-                fields = getattr(entry, section) or {}
-                if isinstance(fields, dict):  # to Go, null is the same as absent
-                    fields = {key: value for key, value in fields.items() if value is not None}
+                fields = _as_go_reads(getattr(entry, section) or {})
                 try:
                     return msgspec.convert(fields, shape), path.absolute().parent
                 except msgspec.ValidationError as error:
@@ -181,6 +177,19 @@ def _entry(files: dict[Path, _File], section: str, name: str, shape: type[T]) ->
         f"kubeconfig {os.pathsep.join(map(str, files))} has no {section} named {name!r}; "
         "add it, or change current-context"
     )
+
+
+def _as_go_reads(fields: object) -> object:
+    """To Go, null is the same as absent, and base64 may be wrapped."""
+    if not isinstance(fields, dict):
+        return fields
+    return {
+        key: "".join(value.split())
+        if isinstance(value, str) and str(key).endswith("-data")
+        else value
+        for key, value in fields.items()
+        if value is not None
+    }
 
 
 def _within(folder: Path, path: str) -> str:

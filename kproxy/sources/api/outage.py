@@ -9,23 +9,36 @@ log = logging.getLogger(__name__)
 
 
 class OutageLog:
+    """Faults that pass at once are routine, and are not warned of.
+
+    Load balancers cut watches, and a server that is starting answers 403 and then 410.
+    """
+
     def __init__(self, server: str) -> None:
         self._server = server
-        self._failing: set[str] = set()
-        self._reported: set[tuple[int, str]] = set()
+        self._met: dict[str, set[str]] = {}  # by each resource, since it was last well
+        self._reported: set[str] = set()
 
-    def failed(self, resource: str, error: ApiError) -> None:
-        # Each missing right needs its own line. Otherwise the advice follows the last semicolon.
-        forbidden = error.status == HTTPStatus.FORBIDDEN
-        advice = "" if error.status else str(error).rpartition(";")[2]
-        cause = error.status, resource if forbidden else advice
-        level = logging.DEBUG if cause in self._reported else logging.WARNING
-        log.log(level, "%s (still trying to follow %s)", error, resource)
-        self._reported.add(cause)
-        self._failing.add(resource)
+    def failed(self, resource: str, error: ApiError, *, starting: bool) -> None:
+        cause = _cause(resource, error)
+        met = self._met.setdefault(resource, set())
+        if (starting or cause in met) and cause not in self._reported:
+            self._reported.add(cause)
+            log.warning("%s (still trying to follow %s)", error, resource)
+        else:
+            log.debug("following %s: %s", resource, error)
+        met.add(cause)
 
     def recovered(self, resource: str) -> None:
-        self._failing.discard(resource)
-        if self._reported and not self._failing:
+        self._met.pop(resource, None)
+        if self._reported and not self._met:
             self._reported.clear()
             log.info("following the API server at %s again", self._server)
+
+
+def _cause(resource: str, error: ApiError) -> str:
+    """Faults with the same remedy have the same cause."""
+    if error.status == HTTPStatus.FORBIDDEN:
+        return f"no right to {resource}"
+    _, _, advice = str(error).rpartition(";")
+    return str(error.status or advice)

@@ -66,7 +66,9 @@ class Reflector:
         while True:
             try:
                 if self._must_list:
-                    await self._list()
+                    # Compression slows a start on a fast network. After a fault, the network may
+                    # be slow or every node may be listing at once.
+                    await self._list(gzip=failing)
                 # Only a watch that runs its course proves a recovery, so make that one short.
                 await self._watch(1 if failing else random.randint(*self._timing.watch))
             except ApiError as error:
@@ -74,7 +76,9 @@ class Reflector:
                     self._go_without(error)
                     await asyncio.sleep(absent_backoff.delay())
                     continue
-                self._note(error, repeated=failing)
+                if isinstance(error, HistoryLost):
+                    self._start_over()
+                self._outages.failed(self._resource.name, error, starting=not self._listed)
                 failing = True
                 await asyncio.sleep(backoff.delay(error.retry_after))
             else:
@@ -82,16 +86,10 @@ class Reflector:
                 backoff.reset()
                 self._outages.recovered(self._resource.name)
 
-    def _note(self, error: ApiError, *, repeated: bool) -> None:
-        # A watch that breaks once is routine: load balancers and restarts do that.
-        if repeated or not self._listed:
-            self._outages.failed(self._resource.name, error)
-        else:
-            log.debug("%s", error)
-        if isinstance(error, HistoryLost):
-            if self._must_list:  # not even a list can start there, as after a restore of etcd
-                self._version = LATEST
-            self._must_list = True
+    def _start_over(self) -> None:
+        if self._must_list:  # not even a list can start from our version
+            self._version = LATEST
+        self._must_list = True
 
     def _means_absent(self, error: ApiError) -> bool:
         # A right that we have used is not gone for good: a starting server forbids everything.
@@ -106,11 +104,12 @@ class Reflector:
         self._outages.recovered(self._resource.name)
         self._finish_list(set(self._delivered))
 
-    async def _list(self) -> None:
+    async def _list(self, *, gzip: bool) -> None:
         unseen = set(self._delivered)
         decoder = decoding.ListDecoder(self._resource.kind)
-        async with aclosing(read_list(self._client, self._resource, self._version, decoder)) as it:
-            async for batch in it:
+        batches = read_list(self._client, self._resource, self._version, decoder, gzip=gzip)
+        async with aclosing(batches):
+            async for batch in batches:
                 for obj in batch:
                     unseen.discard(self._update(obj))
         self._absent, self._must_list, self._version = False, False, decoder.resource_version
@@ -184,12 +183,17 @@ class Reflector:
 
 
 async def read_list(
-    client: Client, resource: Resource, version: str, decoder: decoding.ListDecoder
+    client: Client,
+    resource: Resource,
+    version: str,
+    decoder: decoding.ListDecoder,
+    *,
+    gzip: bool = True,
 ) -> AsyncGenerator[Sequence[ApiObject | Unusable]]:
     """Yield a list's objects a few at a time, as they arrive."""
     query = resource.selectors | ({"resourceVersion": version} if version else {})
     try:
-        async with aclosing(client.stream("GET", resource.path, query)) as chunks:
+        async with aclosing(client.stream("GET", resource.path, query, gzip=gzip)) as chunks:
             async for chunk in chunks:
                 yield decoder.feed(chunk)
                 await asyncio.sleep(0)  # reading does not yield while there is more to read

@@ -1,0 +1,345 @@
+"""Following an API server that misbehaves."""
+
+import asyncio
+import logging
+from contextlib import asynccontextmanager
+from itertools import pairwise
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from kproxy.config.settings import ClientConnection
+from kproxy.core.objects import Key, Service, ServiceCIDR
+from kproxy.errors import KproxyError
+from kproxy.sources.api import client, decoding, events, source
+from kproxy.sources.api.pacing import MAX_RETRY_AFTER, Backoff
+from kproxy.sources.api.reflector import Timing
+from tests.sources.mock_api import (
+    MockApi,
+    Recorder,
+    asynchronous,
+    encode,
+    event,
+    listing,
+    refuse,
+    reply,
+    running,
+    say_nothing,
+    service,
+    status,
+    stream,
+    until,
+)
+
+FAST = Timing(retry=(0.002, 0.01), retry_absent=(0.01, 0.01))
+A, B, C = service("a", "1"), service("b", "2"), service("c", "3")
+
+
+@pytest.fixture(autouse=True)
+def _quick_and_alone(monkeypatch, tmp_path):
+    monkeypatch.setattr(source, "TIMING", FAST)
+    monkeypatch.setattr(events, "RETRY", FAST.retry)
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+
+
+def connect(api, registry=None, qps=-1, burst=0):
+    return client.connect(ClientConnection(master=api.url, qps=qps, burst=burst), registry)
+
+
+@asynccontextmanager
+async def following(api, registry=None):
+    sink = Recorder()
+    async with (
+        connect(api, registry) as connected,
+        running(source.ApiSource(connected, "node-a", registry).follow(sink)),
+    ):
+        yield sink
+
+
+def versions(api, verb):
+    return [request.query.get("resourceVersion") for request in api.seen(verb, "services")]
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *(refuse(code) for code in (401, 403, 404, 429, 500, 503)),
+        reply(b"<html>\nBad gateway\x1b[0m</html>", 502),
+        stream(event("ERROR", status(500))),
+        stream(event("ADDED", B)[:30], then="end"),
+        stream(event("ADDED", B)[:30], then="cut"),
+        stream(then="end"),
+    ],
+)
+@asynchronous
+async def test_a_failed_watch_resumes_from_its_bookmark_and_is_logged_once(fault, caplog):
+    async with MockApi() as api:
+        bookmark = event("BOOKMARK", {"metadata": {"resourceVersion": "7"}})
+        api.script("list", "services", listing("1", A))
+        api.script("watch", "services", stream(bookmark, then="cut"), *[fault] * 4)
+        api.script("watch", "services", stream(event("ADDED", C)))
+        async with following(api) as sink:
+            await until(lambda: "c" in sink.updates)
+    assert sink.updates == ["a", "c"]
+    assert versions(api, "list") == ["0"]
+    assert versions(api, "watch")[:6] == ["1"] + ["7"] * 5
+    [warning] = warnings(caplog)
+    assert api.url in warning
+    assert warning.isprintable()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        refuse(410),
+        stream(event("ERROR", status(410))),
+        refuse(504, causes=[{"reason": "ResourceVersionTooLarge"}]),
+        stream(b"not an event\n"),
+        stream(event("INVENTED", B)),
+        stream(b"x" * 2000, then="hang"),
+    ],
+)
+@asynchronous
+async def test_lost_history_relists_and_delivers_only_the_differences(fault, monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_LINE", 1000)
+    async with MockApi() as api:
+        api.script("list", "services", listing("5", A, B, C), listing("9", A, service("b", "8")))
+        api.script("watch", "services", fault)
+        async with following(api) as sink:
+            await until(lambda: "9" in versions(api, "watch"))
+    assert sink.updates == ["a", "b", "c", "b"]
+    assert sink.objects[Service].keys() == {"a", "b"}
+    assert sink.kinds_listed.count(Service) == 1
+    assert versions(api, "list") == ["0", "5"]
+
+
+@asynchronous
+async def test_the_passing_refusals_of_a_starting_server_are_not_warned_of(caplog):
+    async with MockApi() as api:
+        api.script("list", "services", listing("5", A), listing("9", A))
+        api.script("watch", "services", stream(then="cut"), refuse(403), refuse(410))
+        async with following(api):
+            await until(lambda: "9" in versions(api, "watch"))
+    assert warnings(caplog) == []
+
+
+@asynchronous
+async def test_a_version_that_cannot_be_listed_falls_back_to_the_latest():
+    async with MockApi() as api:
+        api.script("list", "services", listing("5", A), refuse(410), listing("2", B))
+        api.script("watch", "services", refuse(410))
+        async with following(api) as sink:
+            await until(lambda: "2" in versions(api, "watch"))
+    assert versions(api, "list") == ["0", "5", None]
+    assert sink.objects[Service].keys() == {"b"}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        reply(b"{}"),
+        reply(b""),
+        reply(b"<html>Sign in</html>"),
+        reply(encode(status(200))),
+        stream(b'{"metadata":{"resourceVersion":"6"},"items":[' + encode(B), then="end"),
+        stream(b'{"metadata":{"resourceVersion":"6"},"items":[' + encode(B), then="cut"),
+    ],
+)
+@asynchronous
+async def test_a_broken_list_neither_completes_nor_deletes(fault):
+    async with MockApi() as api:
+        go = asyncio.Event()
+        whole = stream(go, encode({"metadata": {"resourceVersion": "5"}, "items": [A]}), then="end")
+        api.script("list", "services", fault, whole, fault, say_nothing)
+        api.script("watch", "services", refuse(410))
+        async with following(api) as sink:
+            await until(lambda: len(versions(api, "list")) == 2)
+            assert Service not in sink.kinds_listed
+            go.set()
+            await until(lambda: len(versions(api, "list")) == 4)
+    assert sink.objects[Service].keys() == {"a"}
+
+
+@asynchronous
+async def test_a_list_is_delivered_while_it_arrives():
+    async with MockApi() as api:
+        body = encode({"metadata": {"resourceVersion": "3"}, "items": [A, B, C]})
+        api.script("list", "services", stream(body[:-10], then="hang"))
+        async with following(api) as sink:
+            await until(lambda: sink.updates == ["a", "b"])
+            assert Service not in sink.kinds_listed
+
+
+@asynchronous
+async def test_a_silent_peer_is_left_and_staleness_shows_the_gap(monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(source, "TIMING", FAST._replace(watch=(1, 1), grace=0.3))
+    registry, go = CollectorRegistry(), asyncio.Event()
+
+    def staleness():
+        return registry.get_sample_value("kproxy_api_staleness_seconds", {"resource": "services"})
+
+    async with MockApi() as api:
+        api.script("watch", "services", stream(then="hang"), say_nothing, stream(go))
+        async with following(api, registry):
+            await until(lambda: len(api.seen("watch", "services")) >= 3)
+            assert "no answer in time" in caplog.text
+            assert staleness() > 2
+            go.set()
+            await until(lambda: staleness() < 1 and "again" in caplog.text)
+    assert versions(api, "list") == ["0"]
+
+
+def test_silence_is_noticed_within_a_minute_by_default():
+    assert max(Timing().watch) + Timing().grace < 60
+    assert client.SILENCE_LIMIT < 60
+
+
+@asynchronous
+async def test_retry_after_is_honoured_in_a_header_and_in_an_event():
+    async with MockApi() as api:
+        api.script("list", "services", refuse(429, headers={"Retry-After": "1"}))
+        api.script("watch", "nodes", stream(event("ERROR", status(429, retryAfterSeconds=1))))
+        async with following(api):
+            await until(lambda: api.seen("list", "services")[1:] and api.seen("watch", "nodes")[1:])
+    for first, second, *_ in (api.seen("list", "services"), api.seen("watch", "nodes")):
+        assert second.time - first.time > 0.99
+
+
+def test_backoff_doubles_with_jitter_up_to_its_limit():
+    backoff = Backoff(1, 8)
+    delays = [backoff.delay() for _ in range(6)]
+    assert all(top / 2 <= d <= top for d, top in zip(delays, [1, 2, 4, 8, 8, 8], strict=True))
+    assert len(set(delays[3:])) == 3
+    backoff.reset()
+    assert backoff.delay(retry_after=1e9) <= MAX_RETRY_AFTER + 1
+
+
+@asynchronous
+async def test_an_outage_of_every_watch_is_one_warning_that_names_the_address(caplog):
+    registry = CollectorRegistry()
+    async with MockApi() as api:
+        labels = {"code": "<error>", "host": api.host, "method": "GET"}
+    async with following(api, registry):
+        await until(
+            lambda: (registry.get_sample_value("rest_client_requests_total", labels) or 0) > 20
+        )
+    [warning] = warnings(caplog)
+    assert f"cannot reach the API server at {api.url}" in warning
+    assert "--master" in warning
+
+
+@pytest.mark.parametrize(("code", "expected_warnings"), [(404, 0), (403, 1)])
+@asynchronous
+async def test_absent_service_cidrs_count_as_listed_until_they_appear(
+    code, expected_warnings, caplog
+):
+    async with MockApi() as api:
+        go = asyncio.Event()
+        cidr = {"metadata": {"name": "main", "resourceVersion": "4"}}
+        body = encode({"metadata": {"resourceVersion": "4"}, "items": [cidr]})
+        api.script("list", "servicecidrs", *[refuse(code)] * 3, stream(go, body, then="end"))
+        async with following(api) as sink:
+            await until(sink.is_listed)
+            go.set()
+            await until(lambda: sink.objects[ServiceCIDR])
+    assert sink.kinds_listed.count(ServiceCIDR) == 1
+    assert len(warnings(caplog)) == expected_warnings
+
+
+@asynchronous
+async def test_service_cidrs_outlast_a_passing_refusal():
+    async with MockApi() as api:
+        api.script("list", "servicecidrs", listing("4", {"metadata": {"name": "main"}}))
+        api.script("watch", "servicecidrs", refuse(403))
+        async with following(api) as sink:
+            await until(lambda: len(api.seen("watch", "servicecidrs")) == 2)
+    assert sink.objects[ServiceCIDR].keys() == {"main"}
+
+
+@asynchronous
+async def test_an_undecodable_object_is_skipped_and_can_still_be_deleted(caplog):
+    async with MockApi() as api:
+        api.script("list", "services", listing("3", A, service("b\nad", "2", ports=7), C))
+        changes = [
+            event("MODIFIED", service("a", "4", ports="x")),
+            event("DELETED", service("c", "5", ports="x")),
+            event("ADDED", service("d", "6")),
+        ]
+        api.script("watch", "services", stream(*changes))
+        async with following(api) as sink:
+            await until(lambda: "d" in sink.updates)
+    assert sink.objects[Service].keys() == {"a", "d"}
+    first, second = warnings(caplog)
+    assert first.startswith(r"skipping Service 'default/b\nad'")
+    assert "spec.ports" in second
+
+
+@asynchronous
+async def test_a_fault_in_the_sink_ends_following():
+    class Broken(Recorder):
+        def update(self, obj):
+            raise OSError("not the network's")
+
+    async with MockApi() as api, connect(api) as connected:
+        api.script("list", "services", listing("1", A))
+        with pytest.raises(ExceptionGroup) as raised:
+            await source.ApiSource(connected, "node-a").follow(Broken())
+    assert raised.group_contains(OSError, match="not the network's")
+
+
+@asynchronous
+async def test_loading_tolerates_absent_service_cidrs_but_no_other_fault():
+    async with MockApi() as api, connect(api) as connected:
+        api.script("list", "services", listing("2", A, service("b", "2", ports=7)), refuse(503))
+        api.script("list", "servicecidrs", refuse(404))
+        api_source = source.ApiSource(connected, "node-a")
+        assert [obj.key.name for obj in await api_source.load()] == ["a"]
+        with pytest.raises(KproxyError, match="answered 503"):
+            await api_source.load()
+
+
+@asynchronous
+async def test_requests_beyond_the_burst_are_paced():
+    registry = CollectorRegistry()
+    async with MockApi() as api, connect(api, registry, qps=20, burst=3) as connected:
+        start = asyncio.get_running_loop().time()
+        await asyncio.gather(*(connected.get("/x") for _ in range(9)))
+        assert asyncio.get_running_loop().time() - start > 6 / 20 - 0.01
+    labels = {"host": api.host, "verb": "GET", "le": "0.005"}
+    assert (
+        registry.get_sample_value("rest_client_rate_limiter_duration_seconds_bucket", labels) >= 3
+    )
+
+
+@asynchronous
+async def test_an_event_is_retried_after_a_passing_fault_and_dropped_after_a_refusal(caplog):
+    async with MockApi() as api, connect(api) as connected:
+        api.script("create", "events", refuse(503), refuse(409), refuse(403), refuse(403))
+        recorder = events.EventRecorder(connected, "node-a")
+        for reason in ("Retried", "Refused", "RefusedToo", "Sent"):
+            recorder.node_event(reason, "")
+        async with running(recorder.run()):
+            await until(lambda: len(api.requests) == 5)
+    assert [a.body == b.body for a, b in pairwise(api.requests)] == [True, False, False, False]
+    [warning] = warnings(caplog)
+    assert "cannot post the Event Refused" in warning
+
+
+@asynchronous
+async def test_events_beyond_the_queue_are_dropped_but_may_be_recorded_later(monkeypatch):
+    monkeypatch.setattr(events, "MAX_QUEUED", 2)
+    async with MockApi() as api, connect(api) as connected:
+        recorder = events.EventRecorder(connected, "node-a")
+        for name in "abcd":
+            recorder.service_warning(Key("default", name), "", "Bad", f"about-{name}")
+        async with running(recorder.run()):
+            await until(lambda: len(api.requests) == 2)
+            recorder.service_warning(Key("default", "d"), "", "Bad", "about-d")
+            await until(lambda: len(api.requests) == 3)
+    assert b"about-d" in api.requests[2].body

@@ -1,0 +1,351 @@
+"""Kubeconfigs as they come."""
+
+import base64
+import json
+import ssl
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from kproxy.config.settings import ClientConnection
+from kproxy.errors import KproxyError
+from kproxy.sources.api import kubeconfig, plugin, proxies
+from kproxy.sources.api.client import connect
+from tests.sources.mock_api import MockApi, asynchronous, refuse
+
+
+@pytest.fixture(autouse=True)
+def _alone(monkeypatch, tmp_path):
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.setattr(kubeconfig, "SERVICE_ACCOUNT", tmp_path)
+
+
+@pytest.fixture(scope="module")
+def pki(tmp_path_factory):
+    """Self-signed certificates, each in NAME.crt with its key in NAME.key."""
+    folder = tmp_path_factory.mktemp("pki")
+    for name in ("server", "alice", "bob"):
+        command = (
+            f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes "
+            f"-subj /CN={name} "
+            f"-addext subjectAltName=IP:127.0.0.1,DNS:kubernetes -keyout {name}.key -out {name}.crt"
+        )
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture
+def api(pki, tmp_path):
+    """A TLS server whose authority is `ca.crt`, beside the kubeconfig."""
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(pki / "server.crt", pki / "server.key")
+    tls.verify_mode = ssl.CERT_OPTIONAL
+    for name in ("alice", "bob"):
+        tls.load_verify_locations(pki / f"{name}.crt")
+    (tmp_path / "ca.crt").write_bytes((pki / "server.crt").read_bytes())
+    return MockApi(tls)
+
+
+def config(server="https://127.0.0.1:1", user=None, **cluster):
+    return {
+        "current-context": "here",
+        "contexts": [{"name": "here", "context": {"cluster": "c", "user": "u"}}],
+        "clusters": [{"name": "c", "cluster": {"server": server, **cluster}}],
+        "users": [{"name": "u", "user": user}],
+    }
+
+
+def write(folder, server, user=None, **cluster):
+    cluster = {"certificate-authority": "ca.crt"} | cluster
+    (folder / "config").write_text(yaml.safe_dump(config(server, user, **cluster)))
+    return ClientConnection(kubeconfig=folder / "config")
+
+
+def write_plugin(folder, script, **fields):
+    (folder / "plugin").write_text(f"#!/bin/sh\ncd '{folder}'\n{script}\n")
+    (folder / "plugin").chmod(0o700)
+    version = "client.authentication.k8s.io/v1"
+    return {"exec": {"apiVersion": version, "command": "./plugin", "env": None, **fields}}
+
+
+async def request(api, client):
+    await client.get("/version")
+    return api.requests[-1]
+
+
+async def authorization(api, client):
+    return (await request(api, client)).headers.get("Authorization")
+
+
+@pytest.mark.parametrize(
+    ("user", "expected"),
+    [
+        (None, None),
+        ({"token": "secret\n"}, "Bearer secret"),
+        ({"token": "secret", "exec": {"apiVersion": "v1", "command": "./none"}}, "Bearer secret"),
+        ({"username": "a", "password": "b"}, "Basic YTpi"),
+        ({"auth-provider": {"name": "oidc", "config": {"id-token": "a.e30.c"}}}, "Bearer a.e30.c"),
+    ],
+)
+@asynchronous
+async def test_fixed_credentials_are_sent(api, tmp_path, user, expected):
+    async with api, connect(write(tmp_path, api.url, user)) as client:
+        assert await authorization(api, client) == expected
+
+
+@asynchronous
+async def test_credentials_are_not_sent_without_tls(tmp_path):
+    async with MockApi() as api:
+        (tmp_path / "config").write_text(json.dumps(config(api.url, {"token": "secret"})))
+        async with connect(ClientConnection(kubeconfig=tmp_path / "config")) as client:
+            assert await authorization(api, client) is None
+
+
+@asynchronous
+async def test_a_rotated_token_is_used_at_once_and_outlasts_its_file(api, tmp_path):
+    token = tmp_path / "token"
+    token.write_text("first\n")
+    async with api, connect(write(tmp_path, api.url, {"tokenFile": "token"})) as client:
+        assert await authorization(api, client) == "Bearer first"
+        token.write_bytes(b"\xef\xbb\xbfsecond\r\n")
+        assert await authorization(api, client) == "Bearer second"
+        token.write_text("")
+        assert await authorization(api, client) == "Bearer second"
+        token.unlink()
+        assert await authorization(api, client) == "Bearer second"
+
+
+@asynchronous
+async def test_a_rotated_certificate_is_used_once_its_key_is_there(api, pki, tmp_path):
+    def install(name, *suffixes):
+        for suffix in suffixes:
+            (tmp_path / f"me.{suffix}").write_bytes((pki / f"{name}.{suffix}").read_bytes())
+
+    install("alice", "crt", "key")
+    user = {"client-certificate": "me.crt", "client-key": "me.key"}
+    async with api, connect(write(tmp_path, api.url, user)) as client:
+        install("bob", "crt")
+        assert (await request(api, client)).client == "alice"
+        install("bob", "key")
+        assert (await request(api, client)).client == "bob"
+
+
+@asynchronous
+async def test_inline_certificates_need_no_writable_folder(api, pki, tmp_path, monkeypatch):
+    def inline(name):
+        return base64.encodebytes((pki / name).read_bytes()).decode()  # wrapped, as base64(1) does
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    user = {"client-certificate-data": inline("bob.crt"), "client-key-data": inline("bob.key")}
+    cluster = {"certificate-authority": None, "certificate-authority-data": inline("server.crt")}
+    async with api, connect(write(tmp_path, api.url, user, **cluster)) as client:
+        assert (await request(api, client)).client == "bob"
+
+
+@asynchronous
+async def test_the_server_is_verified_unless_the_kubeconfig_says_otherwise(api, pki, tmp_path):
+    stranger = {"certificate-authority": str(pki / "bob.crt")}
+    async with api:
+        for cluster in (stranger, {"tls-server-name": "other"}):
+            async with connect(write(tmp_path, api.url, **cluster)) as client:
+                with pytest.raises(KproxyError, match="check the kubeconfig's certificate-auth"):
+                    await client.get("/version")
+        assert not api.requests
+        for cluster in (
+            stranger | {"insecure-skip-tls-verify": True},
+            {"tls-server-name": "kubernetes"},
+        ):
+            async with connect(write(tmp_path, api.url, **cluster)) as client:
+                assert await client.get("/version")
+
+
+@asynchronous
+async def test_a_plugin_runs_again_only_when_its_token_expires_or_is_refused(api, tmp_path):
+    def issue(token, expiry):
+        status = {"token": token, "expirationTimestamp": f"{expiry}-01-01T00:00:00Z"}
+        (tmp_path / "output").write_text(json.dumps({"status": status}))
+
+    script = 'echo "$KUBERNETES_EXEC_INFO" > info; cat "$1"'
+    user = write_plugin(tmp_path, script, args=["output"], provideClusterInfo=True)
+    issue("expired", 2000)
+    async with api, connect(write(tmp_path, api.url, user)) as client:
+        issue("lasting", 2999)
+        assert await authorization(api, client) == "Bearer lasting"
+        issue("next", 2999)
+        assert await authorization(api, client) == "Bearer lasting"
+        api.script("list", "version", refuse(401))
+        with pytest.raises(KproxyError, match="renew the token"):
+            await client.get("/version")
+        assert await authorization(api, client) == "Bearer next"
+    told = json.loads((tmp_path / "info").read_text())["spec"]["cluster"]
+    assert told.keys() == {"server", "certificate-authority-data"}
+
+
+@asynchronous
+async def test_a_plugin_may_issue_a_certificate(api, pki, tmp_path):
+    status = {
+        "clientCertificateData": (pki / "bob.crt").read_text(),
+        "clientKeyData": (pki / "bob.key").read_text(),
+    }
+    (tmp_path / "output").write_text(json.dumps({"status": status}))
+    async with (
+        api,
+        connect(write(tmp_path, api.url, write_plugin(tmp_path, "cat output"))) as client,
+    ):
+        assert (await request(api, client)).client == "bob"
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("printf 'log in\\nfirst' >&2; exit 3", "exited 3: log in first"),
+        ("echo hello", "gave no ExecCredential"),
+        ("echo '{\"status\": {}}'", "neither a token nor a certificate"),
+    ],
+)
+@asynchronous
+async def test_a_failing_plugin_is_quoted(api, tmp_path, script, expected):
+    with pytest.raises(KproxyError, match=expected):
+        async with connect(write(tmp_path, "127.0.0.1:1", write_plugin(tmp_path, script))):
+            pass
+
+
+@asynchronous
+async def test_a_plugin_that_hangs_is_stopped(api, tmp_path, monkeypatch):
+    monkeypatch.setattr(plugin, "TIME_LIMIT", 0.1)
+    with pytest.raises(KproxyError, match="did not finish"):
+        async with connect(write(tmp_path, "127.0.0.1:1", write_plugin(tmp_path, "sleep 600"))):
+            pass
+
+
+@asynchronous
+async def test_a_pod_uses_its_service_account_also_with_master(api, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("pod")
+    async with api:
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        for port, master in ((api.host.partition(":")[2], ""), ("1", api.url)):
+            monkeypatch.setenv("KUBERNETES_SERVICE_PORT", port)
+            async with connect(ClientConnection(master=master)) as client:
+                assert await authorization(api, client) == "Bearer pod"
+    (tmp_path / "token").unlink()
+    with pytest.raises(KproxyError, match="automountServiceAccountToken"):
+        kubeconfig.find(ClientConnection())
+
+
+def test_without_any_cluster_the_choices_are_named():
+    with pytest.raises(KproxyError, match="pass --kubeconfig or set KUBECONFIG"):
+        kubeconfig.find(ClientConnection())
+
+
+def test_in_a_list_of_kubeconfigs_the_first_wins_and_paths_follow_their_file(tmp_path, monkeypatch):
+    first = config("https://first") | {"users": None}
+    second = config("https://second", {"tokenFile": "token"}) | {"current-context": "other"}
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "a").write_text("\ufeff" + json.dumps(first, indent="\t"), newline="\r\n")
+    (tmp_path / "sub/b").write_text(yaml.safe_dump(second))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KUBECONFIG", "missing::a:sub/b")
+    cluster, user = kubeconfig.find(ClientConnection())
+    assert (cluster.server, Path(user.token_file)) == ("https://first", tmp_path / "sub/token")
+    assert (
+        kubeconfig.find(ClientConnection(master="https://[::1]:7/"))[0].server == "https://[::1]:7"
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (None, "No such file"),
+        ("", "no current-context"),
+        ("users:\n- token: s3cret: x", "config:2: invalid YAML"),
+        ("- a list", "Expected `object`"),
+        ("\0", "cannot read kubeconfig"),
+        pytest.param("[" * 5000, "nest(ed|ing)", id="deep"),
+        pytest.param("#" * (5 << 20), "larger than 4 MiB", id="large"),
+        (config() | {"current-context": "there"}, "no context named 'there'"),
+        (config() | {"users": []}, "no user named 'u'"),
+        (config(""), "not an API server's address"),
+        (config("https://host:port"), "not an API server's address"),
+        (config(user={"token": ["s3cret"]}), r"user 'u'.*token"),
+        (config(user={"token": "s3cret\nmore"}), "not one line"),
+        (config(user={"tokenFile": "none"}), "cannot read the token file"),
+        (config(user={"as": "a\nb"}), r"user 'u'.*as"),
+        (config(user={"client-certificate-data": "AAAA"}), "not a matching pair"),
+        (config(user={"auth-provider": {"name": "oidc"}}), "auth-provider failed"),
+        (config(user={"exec": {"apiVersion": "v1", "command": "./none"}}), "cannot be run"),
+        (config(**{"certificate-authority-data": "!"}), "base64"),
+        (config(**{"certificate-authority": "config"}), "not a PEM certificate"),
+        (config(**{"proxy-url": "socks5://me:s3cret@127.0.0.1:1"}), "not an HTTP proxy"),
+    ],
+)
+@asynchronous
+async def test_a_wrong_kubeconfig_gives_one_line_of_advice_and_no_secret(
+    tmp_path, content, expected
+):
+    if content is not None:
+        (tmp_path / "config").write_text(
+            content if isinstance(content, str) else json.dumps(content)
+        )
+    with pytest.raises(KproxyError, match=expected) as raised:
+        async with connect(ClientConnection(kubeconfig=tmp_path / "config")):
+            pass
+    assert str(raised.value).isprintable()
+    assert "; " in str(raised.value)
+    assert "s3cret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("host", "no_proxy", "direct"),
+    [
+        ("10.96.0.1", "", False),
+        ("10.96.0.1", "a.example, 10.96.0.0/16", True),
+        ("10.97.0.1", "10.96.0.0/16,fd00::/8", False),
+        ("10.96.0.1", "10.96.0.1:6443", True),
+        ("10.96.0.1", "10.96.0.1:443", False),
+        ("[fd00::1]", "fd00::/64", True),
+        ("[fd00::1]", "[fd00::1]:6443", True),
+        ("api.example", "EXAMPLE", True),
+        ("api.example", "*.example", True),
+        ("api.example", ".api.example", False),
+        ("api.example", "ample", False),
+        ("api.example", "*", True),
+        ("localhost", "", True),
+    ],
+)
+def test_no_proxy_matches_as_in_go(host, no_proxy, direct):
+    environ = {"https_proxy": "proxy.example:3128", "NO_PROXY": no_proxy}
+    chosen = proxies.choose(kubeconfig.Cluster(f"https://{host}:6443"), environ)
+    assert chosen == (None if direct else "http://proxy.example:3128")
+
+
+@asynchronous
+async def test_requests_go_through_the_proxy_whose_password_stays_out_of_errors(api, tmp_path):
+    async with MockApi() as proxy:
+        cluster = {"proxy-url": f"http://me:s3cret@{proxy.host}"}
+        async with connect(write(tmp_path, "http://127.0.0.1:1", **cluster)) as client:
+            assert (await request(proxy, client)).headers["Host"] == "127.0.0.1:1"
+        proxy.script("list", "", refuse(407))
+        async with connect(write(tmp_path, "https://127.0.0.1:1", **cluster)) as client:
+            with pytest.raises(KproxyError, match="the proxy answered 407") as raised:
+                await client.get("/version")
+    assert "s3cret" not in str(raised.value)
+
+
+def test_the_library_is_imported_without_its_models_and_can_still_be_imported_whole():
+    program = """if True:
+        import sys
+        loaded = []
+        sys.addaudithook(lambda event, args: event == "import" and loaded.append(args[0]))
+        import kproxy.sources.api.client
+        assert "aiohttp" in loaded
+        assert not [name for name in loaded if "client.models" in name or name == "urllib3"]
+        import kubernetes_asyncio as whole
+        assert whole.client.V1Service
+        assert whole.config.kube_config.ApiClient is whole.client.ApiClient
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)

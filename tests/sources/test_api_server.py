@@ -1,0 +1,209 @@
+"""Following a real API server, with the rights of `system:node-proxier`."""
+
+import asyncio
+import json
+import logging
+
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from kproxy.config.settings import ClientConnection
+from kproxy.core.objects import PROXY_NAME_LABEL, EndpointSlice, Key, Node, Service
+from kproxy.errors import KproxyError
+from kproxy.sources.api import source
+from kproxy.sources.api.client import connect
+from kproxy.sources.api.decoding import ListDecoder
+from kproxy.sources.api.events import EventRecorder
+from kproxy.sources.api.reflector import Timing
+from kproxy.sources.api.source import ApiSource
+from testbed import binaries, objects, web
+from testbed.network import IPV4
+from testbed.process import Process
+from testbed.proxy import METRICS_PORT
+from testbed.wait import DEADLINE
+from tests.sources.mock_api import Recorder, asynchronous, running, until
+
+PORTS = [objects.port(80)]
+
+
+@pytest.fixture
+def connection(control_plane):
+    with control_plane.namespace.entered():
+        yield ClientConnection(kubeconfig=control_plane.kubeconfig, qps=-1)
+
+
+@pytest.fixture
+def create(control_plane):
+    """Create an object that lasts until the end of the test."""
+    created = []
+
+    def create(item):
+        created.append(control_plane.api.create(item))
+        return created[-1]
+
+    yield create
+    for item in created:
+        control_plane.api.delete(item)
+
+
+def service(name, **spec):
+    return objects.service(name, [IPV4], PORTS, **spec)
+
+
+def node(name):
+    return {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}}
+
+
+@asynchronous
+async def test_additions_changes_and_deletions_arrive(control_plane, connection, create):
+    api, sink = control_plane.api, Recorder()
+    async with connect(connection) as client, running(ApiSource(client, "mine").follow(sink)):
+        await until(sink.is_listed)
+        assert "kubernetes" in sink.objects[Service]
+        create(node("theirs"))
+        create(node("mine"))
+        front = create(service("web"))
+        piece = api.create(objects.endpoint_slice("web-1", "web", IPV4, PORTS, []))
+        await until(lambda: {"mine", "web", "web-1"} <= set(sink.updates))
+        assert sink.objects[Node].keys() == {"mine"}
+
+        api.patch(piece, {"endpoints": [objects.endpoint("10.0.0.1")]})
+        await until(lambda: sink.objects[EndpointSlice]["web-1"].endpoints)
+        api.delete(piece)
+        await until(lambda: "web-1" not in sink.objects[EndpointSlice])
+        api.patch(front, {"metadata": {"labels": {PROXY_NAME_LABEL: "other"}}})
+        await until(lambda: "web" not in sink.objects[Service])
+
+
+@asynchronous
+async def test_only_everything_includes_headless_and_foreign_services(connection, create):
+    foreign = service("foreign")
+    foreign["metadata"]["labels"] = {PROXY_NAME_LABEL: "other"}
+    for item in (service("plain"), service("headless", clusterIP="None"), foreign):
+        create(item)
+    async with connect(connection) as client:
+        ours = {obj.key.name for obj in await ApiSource(client, "mine").load()}
+        every = {obj.key.name for obj in await ApiSource(client, "mine", everything=True).load()}
+    assert "plain" in ours
+    assert every - ours == {"headless", "foreign"}
+
+
+@asynchronous
+async def test_the_servers_lists_can_be_decoded_in_pieces(connection, create):
+    for number in range(3):
+        create(service(f"web-{number}"))
+    async with connect(connection) as client:
+        body = b"".join([chunk async for chunk in client.stream("GET", "/api/v1/services")])
+    assert len(ListDecoder(Service).feed(body[:-10])) == len(json.loads(body)["items"]) - 1
+
+
+@asynchronous
+async def test_idle_watches_are_renewed_without_a_list_or_a_fault(connection, monkeypatch, caplog):
+    monkeypatch.setattr(source, "TIMING", Timing(watch=(1, 1), grace=DEADLINE))
+    caplog.set_level(logging.DEBUG, "kproxy")
+    registry, sink = CollectorRegistry(), Recorder()
+
+    def total(name):
+        return sum(s.value for m in registry.collect() for s in m.samples if s.name == name)
+
+    async with connect(connection, registry) as client:
+        async with running(ApiSource(client, "mine").follow(sink)):
+            await until(lambda: total("rest_client_requests_total") >= 12)
+        assert total("rest_client_request_duration_seconds_count") == 4
+    assert [line for line in caplog.messages if "going without servicecidrs" not in line] == []
+
+
+@asynchronous
+async def test_changes_around_a_restart_are_caught_up(
+    control_plane, connection, create, monkeypatch
+):
+    monkeypatch.setattr(source, "TIMING", Timing(retry=(0.1, 0.5)))
+    sink = Recorder()
+    doomed = control_plane.api.create(service("doomed"))
+    async with connect(connection) as client, running(ApiSource(client, "mine").follow(sink)):
+        await until(lambda: sink.is_listed() and "doomed" in sink.objects[Service])
+        control_plane.api_server.kill()
+        await asyncio.to_thread(control_plane.start_api_server)
+        control_plane.api.delete(doomed)
+        create(service("fresh"))
+        await until(lambda: sink.objects[Service].keys() & {"doomed", "fresh"} == {"fresh"})
+    assert sink.updates.count("doomed") == 1
+
+
+@pytest.mark.parametrize(
+    ("user", "expected"),
+    [
+        ({"token": "wrong"}, "answered 401.*renew the token"),
+        ({"as": "nobody"}, '"nobody" cannot list resource "services".*system:node-proxier'),
+    ],
+)
+@asynchronous
+async def test_a_refusal_says_what_to_change(control_plane, connection, tmp_path, user, expected):
+    config = json.loads(control_plane.admin_kubeconfig.read_text())
+    config["users"][0]["user"] |= user
+    (tmp_path / "config").write_text(json.dumps(config))
+    async with connect(ClientConnection(kubeconfig=tmp_path / "config")) as client:
+        with pytest.raises(KproxyError, match=expected):
+            await ApiSource(client, "mine").load()
+
+
+@asynchronous
+async def test_events_are_accepted_and_repeats_are_sent_once(control_plane, connection):
+    def posted():
+        items = control_plane.api.request("GET", "/apis/events.k8s.io/v1/events")["items"]
+        return {e["metadata"]["name"]: e for e in items if e["reason"].startswith("Trial")}
+
+    long_name = ".".join(["n" * 49] * 5)
+    async with connect(connection) as client:
+        recorder = EventRecorder(client, long_name)
+        for _ in range(3):
+            recorder.service_warning(Key("kube-system", "dns"), "uid-1", "TrialClash", "é" * 2000)
+        recorder.node_event("TrialStart", "")
+        async with running(recorder.run()):
+            await until(lambda: any(e["reason"] == "TrialStart" for e in posted().values()))
+    clash, start = sorted(posted().values(), key=lambda e: e["reason"])
+    assert (clash["type"], clash["regarding"]["uid"], clash["note"]) == (
+        "Warning",
+        "uid-1",
+        "é" * 512,
+    )
+    assert (start["type"], start["regarding"]["name"]) == ("Normal", long_name)
+
+
+@pytest.fixture
+def kube_proxy_metrics(control_plane, netns, create, tmp_path):
+    def scrape():
+        return web.get(netns, "127.0.0.1", METRICS_PORT, "/metrics").text
+
+    create(
+        node("mine") | {"status": {"addresses": [{"type": "InternalIP", "address": "10.0.0.1"}]}}
+    )
+    control_plane.connect(netns)
+    flags = ["--hostname-override=mine", "--proxy-mode=nftables", "--conntrack-max-per-core=0"]
+    command = [binaries.find("kube-proxy"), f"--kubeconfig={control_plane.kubeconfig}", *flags]
+    process = Process(netns, command, tmp_path / "kube-proxy.log")
+    process.until(lambda: "rest_client_response_size_bytes" in scrape(), "kube-proxy's metrics")
+    yield scrape()
+    process.kill()
+
+
+@asynchronous
+async def test_request_metrics_have_kube_proxys_labels_and_buckets(kube_proxy_metrics, connection):
+    def shapes(text):
+        lines = [line for line in text.splitlines() if line.startswith("rest_client_")]
+        return {
+            (sample.name, frozenset(sample.labels), float(sample.labels.get("le", 0)))
+            for family in text_string_to_metric_families("\n".join(lines))
+            for sample in family.samples
+            if not sample.name.endswith("_created")
+        }
+
+    registry = CollectorRegistry()
+    async with connect(connection, registry) as client:
+        await client.get("/version")
+    ours = shapes(generate_latest(registry).decode())
+    theirs = shapes(kube_proxy_metrics)
+    names = {name for name, *_ in ours}
+    assert "rest_client_request_duration_seconds_bucket" in names
+    assert ours == {shape for shape in theirs if shape[0] in names}
