@@ -30,9 +30,9 @@ def run(flags: Values) -> None:
     elif sys.platform != "linux":
         raise KproxyError("the proxy programs the Linux kernel, so it runs only on Linux")
     elif flags["--cleanup"]:
-        from kproxy.backends import modes
+        from kproxy.cli import cleanup
 
-        modes.remove_all()
+        cleanup.run()
     elif flags["--init-only"]:
         _set_sysctls(settings)
     else:

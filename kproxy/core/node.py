@@ -23,7 +23,7 @@ class NodeInfo(Struct, frozen=True):
     zone: str = ""
     pod_cidrs: tuple[Cidr, ...] = ()
     # Whether load balancers should send traffic through this node.
-    eligible: bool = False
+    eligible: bool = True
 
 
 def node_info(node: Node) -> NodeInfo:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from kproxy.core import routing
+from kproxy.core import fallbacks, routing
 from kproxy.core.balancing import HASH_SLOT_LIMIT, SlotBudget, hash_slots_needed
 from kproxy.core.claims import Claims
 from kproxy.core.cluster import Batch
@@ -34,7 +34,7 @@ class Planner:
         for key in sorted(fresh):
             plan = fresh[key]
             if plan and key in self._budget.denied:
-                plan = routing.without_hash_slots(plan)
+                plan = fallbacks.without_hash_slots(plan)
             if plan == self.plans.get(key):
                 continue
             changes[key] = plan
@@ -71,6 +71,6 @@ class Planner:
         plan = routing.plan_service(key, service, self._slices.get(key, ()), node, self._claims)
         hashed = service.algorithm is Algorithm.CONSISTENT_HASH
         if hashed and not self._can_hash:
-            return routing.with_affinity_for_hash(plan)
+            return fallbacks.with_affinity_for_hash(plan)
         self._budget.request(key, service.created, hash_slots_needed(plan) if hashed else 0)
         return plan

@@ -2,15 +2,11 @@
 
 from collections.abc import Mapping
 
-from msgspec.structs import replace
-
-from kproxy.core.balancing import HASH_SLOT_LIMIT
 from kproxy.core.claims import Claims, claims_of
 from kproxy.core.endpoints import Endpoint, Slices, merge
 from kproxy.core.net import Address, Cidr, ranges_of
 from kproxy.core.objects import Key
 from kproxy.core.plan import (
-    Algorithm,
     Forward,
     Frontend,
     FrontendKind,
@@ -25,7 +21,7 @@ from kproxy.core.plan import (
     TrafficPolicy,
 )
 from kproxy.core.selection import select
-from kproxy.core.services import DEFAULT_AFFINITY_SECONDS, PortInfo, ServiceInfo
+from kproxy.core.services import PortInfo, ServiceInfo
 
 
 def plan_service(
@@ -125,22 +121,3 @@ def _health_check(service: ServiceInfo, slices: Slices, node: NodePlan) -> Healt
         if endpoint.ready and endpoint.node_name == node.name
     }
     return HealthCheck(service.health_check_node_port, len(ready_here))
-
-
-def with_affinity_for_hash(plan: ServicePlan) -> ServicePlan:
-    """The nearest thing to consistent hashing where the back end has none."""
-    message = "consistent-hash needs nftables mode; using ClientIP affinity instead"
-    return _at_random(plan, Notice("AlgorithmUnavailable", message), DEFAULT_AFFINITY_SECONDS)
-
-
-def without_hash_slots(plan: ServicePlan) -> ServicePlan:
-    message = f"consistent-hash would pass this node's {HASH_SLOT_LIMIT} slots; using random"
-    return _at_random(plan, Notice("SlotLimitReached", message), 0)
-
-
-def _at_random(plan: ServicePlan, why: Notice, affinity: int) -> ServicePlan:
-    ports = tuple(
-        replace(p, algorithm=Algorithm.RANDOM, affinity_seconds=p.affinity_seconds or affinity)
-        for p in plan.ports
-    )
-    return replace(plan, ports=ports, notices=tuple(sorted((*plan.notices, why))))

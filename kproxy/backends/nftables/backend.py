@@ -187,7 +187,8 @@ def _kernel_errors(kind: type[KproxyError], what: str) -> Iterator[None]:
     try:
         yield
     except PermissionError:
-        raise kind(
+        # Whatever was being tried, neither a retry nor another mode would fare better.
+        raise KproxyError(
             "not allowed to use nftables; run as root, or grant the capability NET_ADMIN"
         ) from None
     except (OSError, ScriptError) as error:

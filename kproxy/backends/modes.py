@@ -1,0 +1,103 @@
+"""Chooses a back end, and clears away the others. Each is imported only when it is needed."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from kproxy.backends.base import Backend, Renderer, UnsupportedError
+from kproxy.config.settings import IptablesFlavor, Mode, Settings
+from kproxy.core.net import Family
+from kproxy.core.node import NodeInfo, plan_node
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+log = logging.getLogger(__name__)
+
+
+class Choice(NamedTuple):
+    mode: Mode
+    # None in nftables mode.
+    flavor: IptablesFlavor | None
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.mode} ({self.flavor})" if self.flavor else self.mode
+
+
+_EVERY = (Choice(Mode.NFTABLES, None), *(Choice(Mode.IPTABLES, each) for each in IptablesFlavor))
+
+
+def renderer(mode: Mode) -> Renderer:
+    if mode is Mode.NFTABLES:
+        from kproxy.backends.nftables import render as nftables
+
+        return nftables
+    from kproxy.backends.iptables import render as iptables
+
+    return iptables
+
+
+def choose(settings: Settings) -> Choice:
+    """The mode and flavour that the settings name, or else the best for this host."""
+    if settings.mode is Mode.NFTABLES:
+        return Choice(Mode.NFTABLES, None, "as configured")
+    from kproxy.backends.iptables import host
+
+    flavor, how = settings.iptables_flavor, "as configured"
+    if flavor is None:
+        flavor, how = host.detect_flavor()
+    why = "as configured" if settings.mode else _why_not_nftables(settings)
+    if why is None:
+        return Choice(Mode.NFTABLES, None, "the kernel supports it and no iptables policy drops")
+    return Choice(Mode.IPTABLES, flavor, f"{why}; flavour: {how}")
+
+
+def _why_not_nftables(settings: Settings) -> str | None:
+    from kproxy.backends.iptables import host
+
+    backends = open_backends(Choice(Mode.NFTABLES, None))
+    for family in sorted({cidr.family for cidr in settings.policy.cluster_cidrs} or {Family.IPV4}):
+        try:
+            probe(backends[family], family, settings)
+        except UnsupportedError as error:
+            return str(error)
+        for flavor in (settings.iptables_flavor,) if settings.iptables_flavor else IptablesFlavor:
+            if chains := host.dropping_policies(family, flavor):
+                return f"the {family} {chains[0]} policy drops, which nftables cannot override"
+    return None
+
+
+def open_backends(
+    choice: Choice, registry: "CollectorRegistry | None" = None
+) -> dict[Family, Backend]:
+    """A back end for each family. Opening one does not touch the kernel."""
+    if choice.flavor is None:
+        from kproxy.backends.nftables.backend import NftablesBackend, Session
+
+        session = Session()
+        return {family: NftablesBackend(family, session) for family in Family}
+    from kproxy.backends.iptables.backend import IptablesBackend
+
+    return {family: IptablesBackend(family, choice.flavor, registry) for family in Family}
+
+
+def probe(backend: Backend, family: Family, settings: Settings) -> None:
+    """Raise `UnsupportedError` unless the family's rules can load here."""
+    if family is Family.IPV6 and not Path("/proc/thread-self/net/if_inet6").exists():
+        raise UnsupportedError("this kernel has no IPv6")
+    backend.probe(plan_node(family, settings.policy, NodeInfo(), ()))
+
+
+def remove_all_but(kept: Choice | None) -> Iterator[str]:
+    """Delete kproxy's rules of every other mode and flavour, naming those that were there."""
+    for choice in _EVERY:
+        if kept and choice.flavor is kept.flavor:
+            continue
+        for family, backend in open_backends(choice).items():
+            # What the kernel cannot run holds no rules.
+            with suppress(UnsupportedError):
+                if backend.remove():
+                    yield f"{family} {choice}"

@@ -1,0 +1,34 @@
+"""`kproxy --cleanup`."""
+
+import logging
+
+from kproxy.backends import kube_proxy, modes
+from kproxy.daemon import instance
+from kproxy.errors import KproxyError
+from kproxy.host import privileges
+
+log = logging.getLogger(__name__)
+
+
+def run() -> None:
+    """Remove kproxy's rules of every mode, and those of a kube-proxy that no longer runs."""
+    privileges.require_net_admin()
+    lock = instance.try_lock()
+    if lock is None:
+        raise KproxyError("a kproxy is running here and would restore its rules; stop it first")
+    with lock:
+        try:
+            for name in modes.remove_all_but(None):
+                log.info("removed kproxy's %s rules", name)
+            _remove_kube_proxy()
+        except OSError as error:
+            raise KproxyError(f"cannot remove the rules: {error}") from None
+
+
+def _remove_kube_proxy() -> None:
+    leftovers = kube_proxy.leftovers()
+    if leftovers and kube_proxy.is_running():
+        log.info("kube-proxy is running, so its rules stay")
+    elif leftovers:
+        kube_proxy.remove_leftovers()
+        log.info("removed kube-proxy's %s", ", ".join(leftovers))

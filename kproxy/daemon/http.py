@@ -1,0 +1,109 @@
+"""Small HTTP servers that no client can tie up."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+from aiohttp import web
+
+from kproxy.core.net import Address, format_ip
+from kproxy.errors import KproxyError
+
+log = logging.getLogger(__name__)
+
+Handler: TypeAlias = Callable[[web.BaseRequest], Awaitable[web.Response]]
+
+# A connection carries one request. It is closed after this long, or when this many are newer.
+CONNECTION_SECONDS = 30
+MAX_CONNECTIONS = 256
+MAX_HEADERS = 64
+BIND_RETRY_SECONDS = 5
+
+# Anyone who can reach a port can send nonsense, and must not be able to fill the log with it.
+_requests_log = logging.getLogger("kproxy.requests")
+_requests_log.disabled = True
+
+
+class HttpServer:
+    """One handler, and one budget of connections, for any number of listening sockets."""
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+        self._server = web.Server(
+            self._handle, access_log=None, logger=_requests_log, max_headers=MAX_HEADERS
+        )
+        self._deadlines: dict[web.RequestHandler, asyncio.TimerHandle] = {}
+
+    async def listen(self, address: Address, *, both_families: bool = False) -> asyncio.Server:
+        """Raises `OSError`. With `both_families`, a wildcard address stands for both wildcards."""
+        if both_families and not any(address.ip) and socket.has_dualstack_ipv6():
+            bound = socket.create_server(
+                ("::", address.port), family=socket.AF_INET6, dualstack_ipv6=True
+            )
+        else:
+            family = socket.AF_INET if len(address.ip) == 4 else socket.AF_INET6
+            bound = socket.create_server((format_ip(address.ip), address.port), family=family)
+        return await asyncio.get_running_loop().create_server(self._accept, sock=bound)
+
+    async def serve(self, what: str, address: Address, *, hard_fail: bool) -> None:
+        """Listen until cancelled, waiting for the port if it is taken."""
+        complained = False
+        while True:
+            try:
+                listener = await self.listen(address, both_families=True)
+                break
+            except OSError as error:
+                problem = f"cannot serve {what} on {address}: {cause(error)}"
+                if hard_fail:
+                    raise KproxyError(problem) from None
+                if not complained:
+                    log.warning("%s; trying again every %d s", problem, BIND_RETRY_SECONDS)
+                complained = True
+                await asyncio.sleep(BIND_RETRY_SECONDS)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            listener.close()
+
+    def _accept(self) -> asyncio.Protocol:
+        if len(self._deadlines) >= MAX_CONNECTIONS:
+            self._hang_up(next(iter(self._deadlines)))
+        connection = self._server()
+        loop = asyncio.get_running_loop()
+        self._deadlines[connection] = loop.call_later(CONNECTION_SECONDS, self._hang_up, connection)
+        return connection
+
+    def _hang_up(self, connection: web.RequestHandler) -> None:
+        self._deadlines.pop(connection).cancel()
+        if connection.transport:
+            connection.transport.abort()
+
+    async def _handle(self, request: web.BaseRequest) -> web.Response:
+        try:
+            response = await self._handler(request)
+        except Exception:
+            log.exception("cannot answer a request for %s", request.path)
+            response = web.Response(status=500)
+        response.force_close()
+        return response
+
+
+def cause(error: OSError) -> str:
+    """Why a bind failed, without the address that Python appends."""
+    return os.strerror(error.errno) if error.errno else str(error)
+
+
+def respond(body: bytes, content_type: str, status: int = 200) -> web.Response:
+    headers = {"Content-Type": content_type, "X-Content-Type-Options": "nosniff"}
+    return web.Response(body=body, status=status, headers=headers)
+
+
+def respond_text(text: str, status: int = 200) -> web.Response:
+    return respond(text.encode(), "text/plain; charset=utf-8", status)
+
+
+def not_found() -> web.Response:
+    return respond_text("404 page not found\n", 404)

@@ -1,0 +1,111 @@
+"""Assembles the daemon from its parts."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+
+from kproxy.backends.base import Backend
+from kproxy.backends.modes import Choice
+from kproxy.config.settings import Settings
+from kproxy.core.net import Family
+from kproxy.core.objects import Kind
+from kproxy.daemon import memory
+from kproxy.daemon.aftermath import Notices
+from kproxy.daemon.feed import Feed
+from kproxy.daemon.health import Health
+from kproxy.daemon.http import HttpServer
+from kproxy.daemon.metrics import Metrics
+from kproxy.daemon.proxier import Proxier
+from kproxy.daemon.status import StatusPages
+from kproxy.daemon.takeover import Takeover
+from kproxy.daemon.traffic import ServiceTraffic
+from kproxy.daemon.worker import Worker
+from kproxy.host.addresses import watch_addresses
+from kproxy.sources.base import Source
+
+log = logging.getLogger(__name__)
+
+
+class NodeProxy:
+    """Every task is in one group, so if any of them dies the process does."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        choice: Choice,
+        backends: Mapping[Family, Backend],
+        worker: Worker,
+        metrics: Metrics,
+        notices: Notices,
+    ) -> None:
+        self._settings, self._choice, self._metrics = settings, choice, metrics
+        policy = settings.policy_for(choice.mode)
+        self._feed = Feed(policy, self._on_event)
+        self._traffic = ServiceTraffic() if policy.service_metrics else None
+        self._proxiers = {
+            family: Proxier(
+                family,
+                backend,
+                settings=settings,
+                policy=policy,
+                worker=worker,
+                metrics=metrics,
+                traffic=self._traffic,
+                notices=notices,
+                healthy=self._healthy,
+            )
+            for family, backend in backends.items()
+        }
+        loops = [proxier.loop for proxier in self._proxiers.values()]
+        self._health = Health(loops, worker, 2 * settings.sync_period, self._eligible, metrics)
+        metrics.watch_pending(self._feed.trackers.values())
+        if self._traffic:
+            metrics.registry.register(self._traffic)
+
+    async def run(self, source: Source) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            self._serve_http(tasks)
+            tasks.create_task(source.follow(self._feed))
+            tasks.create_task(watch_addresses(self._addresses_changed))
+            await self._feed.complete()
+            for family, proxier in self._proxiers.items():
+                tasks.create_task(proxier.run(self._feed.trackers[family]))
+            if self._traffic:
+                tasks.create_task(self._traffic.run())
+            for proxier in self._proxiers.values():
+                await proxier.loop.first_sync.wait()
+            log.info("serving")
+            memory.settle()
+            await Takeover(self._choice, self._recheck_flows).run(self._settings.sync_period)
+
+    def _serve_http(self, tasks: asyncio.TaskGroup) -> None:
+        settings = self._settings
+        status = StatusPages(self._metrics.registry, self._choice.mode, settings.configz)
+        for what, address, handler in (
+            ("health", settings.healthz_address, self._health.handle),
+            ("metrics", settings.metrics_address, status.handle),
+        ):
+            if address:
+                server = HttpServer(handler)
+                tasks.create_task(
+                    server.serve(what, address, hard_fail=settings.bind_address_hard_fail)
+                )
+
+    def _on_event(self, family: Family, kind: Kind, needs_sync: bool) -> None:
+        self._metrics.count_event(kind)
+        if needs_sync:
+            self._proxiers[family].loop.request()
+
+    def _healthy(self) -> bool:
+        return self._health.healthy()
+
+    def _eligible(self) -> bool:
+        return self._feed.trackers[Family.IPV4].node.eligible
+
+    def _addresses_changed(self) -> None:
+        for proxier in self._proxiers.values():
+            proxier.addresses_changed()
+
+    def _recheck_flows(self) -> None:
+        for proxier in self._proxiers.values():
+            proxier.flows.recheck_all()

@@ -1,0 +1,50 @@
+"""When the next sync may start. Times are passed in, so there is no clock here."""
+
+# This many syncs in close succession go at once. More than that is churn.
+BURST = 8
+# Under churn the gap after a sync is as long as the sync, within these limits.
+MIN_GAP, MAX_GAP = 0.02, 1.0
+FIRST_RETRY = 0.1
+
+
+class Pacer:
+    def __init__(self, min_sync_period: float, max_retry: float) -> None:
+        self._min_sync_period, self._max_retry = min_sync_period, max_retry
+        self._ended = float("-inf")
+        self._gap = MIN_GAP
+        self._streak = 0
+        self._retry = 0.0
+
+    def delay(self, now: float) -> float:
+        """How long a sync that is wanted now has to wait. Call it once for each sync."""
+        quiet = now - self._ended
+        self._streak = self._streak + 1 if quiet < self._gap else 0
+        churn_gap = self._gap if self._streak >= BURST else 0
+        return max(0, max(self._min_sync_period, self._retry, churn_gap) - quiet)
+
+    def succeeded(self, started: float, ended: float) -> None:
+        self._ended, self._retry = ended, 0
+        self._gap = min(max(ended - started, MIN_GAP), MAX_GAP)
+
+    def failed(self, ended: float, *, progressed: bool) -> None:
+        """`progressed` says that the next attempt will differ from this one."""
+        self._ended = ended
+        self._retry = 0 if progressed else min(max(2 * self._retry, FIRST_RETRY), self._max_retry)
+
+
+class RepairLimiter:
+    """Repairs go at once, until they come so often that another program must be undoing them."""
+
+    _FREE = 3
+    _CALM_SECONDS = 30.0
+    _MAX_DELAY = 10.0
+
+    def __init__(self) -> None:
+        self._last = float("-inf")
+        self._count = 0
+
+    def delay(self, now: float) -> float:
+        self._count = self._count + 1 if now - self._last < self._CALM_SECONDS else 1
+        self._last = now
+        excess = self._count - self._FREE
+        return min(0.25 * 2.0 ** min(excess, 10), self._MAX_DELAY) if excess > 0 else 0

@@ -1,0 +1,122 @@
+"""The life of the process: checks, start-up, signals and exit."""
+
+import asyncio
+import logging
+import signal
+import sys
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import uvloop
+from prometheus_client import CollectorRegistry
+
+from kproxy import __version__
+from kproxy.backends import modes
+from kproxy.backends.base import Backend, UnsupportedError
+from kproxy.backends.unavailable import UnavailableBackend
+from kproxy.config.settings import Settings
+from kproxy.core.net import Family
+from kproxy.daemon import config_watch, instance
+from kproxy.daemon.aftermath import Notices
+from kproxy.daemon.metrics import Metrics
+from kproxy.daemon.node_proxy import NodeProxy
+from kproxy.daemon.worker import Worker
+from kproxy.errors import KproxyError
+from kproxy.host import privileges, sysctls
+from kproxy.sources.api.client import connect
+from kproxy.sources.api.events import EventRecorder
+from kproxy.sources.api.source import ApiSource
+from kproxy.sources.base import Source
+
+log = logging.getLogger(__name__)
+
+# How long a busy thread may keep the others waiting for the interpreter. The default is 5 ms,
+# which is longer than a whole sync.
+_SWITCH_SECONDS = 0.001
+
+
+def run(settings: Settings) -> None:
+    """Serve until SIGTERM or SIGINT. The rules stay in place."""
+    privileges.require_net_admin()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    until_signalled(_serve(settings))
+
+
+def until_signalled(work: Coroutine[Any, Any, None]) -> None:
+    async def main() -> None:
+        task = asyncio.ensure_future(work)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with suppress(asyncio.CancelledError):
+            await task
+
+    try:
+        uvloop.run(main())
+    except ExceptionGroup as group:
+        cause: Exception = group
+        while isinstance(cause, ExceptionGroup):
+            cause = cause.exceptions[0]
+        raise cause if isinstance(cause, KproxyError) else group from None
+
+
+async def _serve(settings: Settings) -> None:
+    async with AsyncExitStack() as stack:
+        registry = CollectorRegistry()
+        source, events = await _open_source(settings, registry, stack)
+        lock = stack.enter_context(await instance.lock())
+        worker = Worker()
+        # This runs before the lock is released, so the last write ends before another can begin.
+        stack.callback(worker.close)
+
+        choice = await worker.run(modes.choose, settings)
+        backends = await worker.run(_usable_backends, choice, settings, registry)
+        name = settings.policy.node_name
+        log.info("kproxy %s on node %s, in mode %s: %s", __version__, name, choice, choice.reason)
+        sysctls.set_oom_score(settings.oom_score_adj)
+        sysctls.tune_conntrack(settings.conntrack)
+        metrics = Metrics(registry, choice.mode)
+        proxy = NodeProxy(settings, choice, backends, worker, metrics, Notices(events))
+
+        async with asyncio.TaskGroup() as tasks:
+            info = instance.DaemonInfo(
+                tuple(sys.argv[1:]), str(Path.cwd()), choice.mode, choice.flavor
+            )
+            tasks.create_task(instance.answer(lock, info))
+            if settings.config_file:
+                tasks.create_task(config_watch.fail_on_change(settings.config_file))
+            if events:
+                events.node_event("Starting", f"kproxy {__version__} in mode {choice}")
+                tasks.create_task(events.run())
+            await proxy.run(source)
+
+
+async def _open_source(
+    settings: Settings, registry: CollectorRegistry, stack: AsyncExitStack
+) -> tuple[Source, EventRecorder | None]:
+    if settings.manifests:
+        from kproxy.sources.manifests.source import ManifestSource
+
+        return ManifestSource([settings.manifests]), None
+    client = await stack.enter_async_context(connect(settings.connection, registry))
+    name = settings.policy.node_name
+    return ApiSource(client, name, registry), EventRecorder(client, name)
+
+
+def _usable_backends(
+    choice: modes.Choice, settings: Settings, registry: CollectorRegistry
+) -> dict[Family, Backend]:
+    backends = modes.open_backends(choice, registry)
+    failures: dict[Family, UnsupportedError] = {}
+    for family, backend in backends.items():
+        try:
+            modes.probe(backend, family, settings)
+        except UnsupportedError as error:
+            failures[family] = error
+    if len(failures) == len(backends):
+        raise failures[Family.IPV4]
+    for family, failure in failures.items():
+        log.info("not serving %s: %s", family, failure)
+        backends[family] = UnavailableBackend(str(failure))
+    return backends

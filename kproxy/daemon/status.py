@@ -1,0 +1,39 @@
+"""The metrics port: /metrics, and the pages that kube-proxy serves beside it."""
+
+import asyncio
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+
+from kproxy.config.settings import Mode
+from kproxy.daemon import http
+
+_EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class StatusPages:
+    def __init__(self, registry: CollectorRegistry, mode: Mode, configz: bytes) -> None:
+        self._registry, self._mode, self._configz = registry, mode, configz
+        self._process = CollectorRegistry(auto_describe=True)
+        ProcessCollector(registry=self._process)
+        self._one_scrape = asyncio.Lock()
+
+    async def handle(self, request: web.BaseRequest) -> web.Response:
+        match request.path:
+            case "/metrics":
+                # With traffic metrics a scrape reads the kernel, so it stays off the loop.
+                async with self._one_scrape:
+                    if request.transport is None:
+                        return http.respond_text("the client has gone", 503)
+                    page = await asyncio.to_thread(generate_latest, self._registry)
+                return http.respond(page, _EXPOSITION)
+            case "/metrics/slis":
+                started = self._process.restricted_registry(["process_start_time_seconds"])
+                return http.respond(generate_latest(started), _EXPOSITION)
+            case "/healthz":
+                return http.respond_text("ok")
+            case "/proxyMode":
+                return http.respond_text(self._mode)
+            case "/configz":
+                return http.respond(self._configz, "application/json")
+        return http.not_found()

@@ -1,0 +1,47 @@
+"""Removes the rules that ours replace, once ours serve."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from kproxy.backends import kube_proxy, modes
+from kproxy.errors import KproxyError
+
+log = logging.getLogger(__name__)
+
+# Once kube-proxy stops, its rules go stale while they still come before ours.
+_WAITING_POLL_SECONDS = 0.5
+
+
+class Takeover:
+    def __init__(self, choice: modes.Choice, on_removed: Callable[[], None]) -> None:
+        self._choice, self._on_removed = choice, on_removed
+        self._other_modes_gone = False
+        self._waiting = False
+
+    async def run(self, sync_period: float) -> None:
+        """Keeps looking, because kube-proxy can be started and stopped again behind our back."""
+        while True:
+            try:
+                if await asyncio.to_thread(self._remove):
+                    self._on_removed()
+            except (KproxyError, OSError) as error:
+                log.warning("cannot remove the rules that ours replace: %s", error)
+                self._waiting = False
+            await asyncio.sleep(_WAITING_POLL_SECONDS if self._waiting else sync_period)
+
+    def _remove(self) -> bool:
+        removed = []
+        if not self._other_modes_gone:
+            removed += [f"kproxy's {name} rules" for name in modes.remove_all_but(self._choice)]
+            self._other_modes_gone = True
+        leftovers = kube_proxy.leftovers()
+        waited, self._waiting = self._waiting, bool(leftovers) and kube_proxy.is_running()
+        if self._waiting and not waited:
+            log.warning("kube-proxy is running; its rules come first, and stay until it stops")
+        if leftovers and not self._waiting:
+            kube_proxy.remove_leftovers()
+            removed += [f"kube-proxy's {name}" for name in leftovers]
+        if removed:
+            log.info("removed %s", ", ".join(removed))
+        return bool(removed)
