@@ -1,0 +1,74 @@
+"""Every back end, on a real kernel, against seeded histories."""
+
+import pytest
+
+from kproxy.backends import modes
+from kproxy.config.settings import IptablesFlavor, Mode
+from kproxy.core.net import Family
+from kproxy.core.planner import Planner
+from testbed.namespace import Namespace
+from tests.histories import History
+
+CHOICES = [
+    modes.Choice(Mode.NFTABLES, None),
+    *(modes.Choice(Mode.IPTABLES, flavor) for flavor in IptablesFlavor),
+]
+
+pytestmark = [
+    pytest.mark.parametrize("choice", CHOICES, ids=str),
+    pytest.mark.parametrize("ip_family", Family),
+]
+
+
+def begin(seed, family, choice):
+    history = History(seed, family, can_hash=choice.mode is Mode.NFTABLES)
+    return history, Planner(history.policy), modes.open_backends(choice)[family]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_history_ends_in_the_ruleset_of_a_fresh_start(netns, choice, ip_family, seed):
+    with netns.entered():
+        history, planner, backend = begin(seed, ip_family, choice)
+        batch = history.batch()
+        backend.resync(batch.node, planner.apply(batch))
+        for step in range(1, 21):
+            batch = history.batch()
+            backend.sync(batch.node, planner.apply(batch))
+            if history.rng.random() < 0.3:
+                backend.tidy()
+            if step % 10 == 0:
+                assert backend.read() == modes.renderer(choice.mode).listing(*history.fresh_start())
+
+
+def test_a_restart_with_other_settings_and_objects_converges(netns, choice, ip_family):
+    with netns.entered():
+        before = set()
+        for seed in range(10, 16):
+            history, _, backend = begin(seed, ip_family, choice)
+            for _ in range(10):
+                history.batch()
+            node, plans = history.fresh_start()
+            gone = backend.resync(node, plans)
+            listing = backend.read()
+            assert listing == modes.renderer(choice.mode).listing(node, plans)
+            assert gone == before - listing.frontends.keys()
+            before = set(listing.frontends)
+
+
+@pytest.mark.parametrize("seed", range(20, 22))
+def test_the_rendered_script_loads_and_equals_what_a_sync_writes(isolated, choice, ip_family, seed):
+    history, _, _ = begin(seed, ip_family, choice)
+    for _ in range(10):
+        history.batch()
+    node, plans = history.fresh_start()
+    program = f"{'iptables' if ip_family is Family.IPV4 else 'ip6tables'}-{choice.flavor}-restore"
+    script = "".join(f"{line}\n" for line in modes.renderer(choice.mode).script(node, plans))
+    with Namespace() as loaded, Namespace() as synced:
+        loaded.run(*([program] if choice.flavor else ["nft", "-f", "-"]), input=script)
+        with loaded.entered():
+            from_script = modes.open_backends(choice)[ip_family].read()
+        with synced.entered():
+            backend = modes.open_backends(choice)[ip_family]
+            backend.resync(node, plans)
+            assert backend.read() == from_script
+    assert from_script.frontends

@@ -1,0 +1,122 @@
+from collections import Counter
+
+import pytest
+
+from kproxy.core.cluster import ClusterTracker
+from kproxy.core.net import Family
+from kproxy.core.objects import EndpointSlice, Key, Service
+from kproxy.core.plan import Algorithm
+from kproxy.core.planner import Planner
+from kproxy.core.policy import Policy
+from tests.histories import History, make
+
+
+@pytest.mark.parametrize("family", Family)
+def test_any_history_in_any_batches_ends_in_the_plans_of_a_fresh_start(family):
+    for seed in range(150):
+        history = History(seed, family)
+        # Room for some hashed Services and not for all.
+        planner, told = Planner(history.policy, slot_limit=4000), {}
+        for _ in range(12):
+            batch = history.batch()
+            told |= planner.apply(batch)
+            plans = {key: plan for key, plan in told.items() if plan}
+            assert (batch.node, plans) == history.fresh_start(slot_limit=4000), f"seed {seed}"
+            owners = Counter(each.frontend for p in plans.values() for _, each in p.frontends())
+            assert set(owners.values()) <= {1}, f"seed {seed}"
+
+
+class World:
+    def __init__(self, slot_limit=250_000, **policy):
+        policy = Policy(node_name="here", **policy)
+        self.tracker = ClusterTracker(Family.IPV4, policy)
+        self.planner = Planner(policy, slot_limit)
+
+    def add(self, name, number, *, created="2026", algorithm="random", **spec):
+        metadata = {"creationTimestamp": created, "annotations": {"kproxy/algorithm": algorithm}}
+        spec = {"clusterIP": f"10.96.0.{number}", "ports": [{"port": 80}], **spec}
+        self.tracker.update(make(Service, name, metadata=metadata, spec=spec))
+        self.set_endpoints(name, "10.244.0.1", "10.244.0.2")
+
+    def set_endpoints(self, name, *ips):
+        self.tracker.update(
+            make(
+                EndpointSlice,
+                name,
+                metadata={"labels": {"kubernetes.io/service-name": name}},
+                addressType="IPv4",
+                ports=[{"name": "", "port": 8080}],
+                endpoints=[{"addresses": [ip]} for ip in ips],
+            )
+        )
+
+    def changes(self):
+        return {key.name: plan for key, plan in self.planner.apply(self.tracker.drain()).items()}
+
+
+def reasons(plan):
+    return [notice.reason for notice in plan.notices]
+
+
+def test_a_change_replans_only_its_own_service():
+    world = World()
+    for number in range(1, 20):
+        world.add(f"s{number}", number)
+    world.changes()
+    world.set_endpoints("s7", "10.244.0.3")
+    assert list(world.changes()) == ["s7"]
+
+
+def test_the_loser_of_a_frontend_takes_over_without_an_event_of_its_own():
+    world = World()
+    world.add("young", 1, created="2026", externalIPs=["192.0.2.1"])
+    world.add("old", 2, created="2025", externalIPs=["192.0.2.1"])
+    plans = world.changes()
+    assert (reasons(plans["old"]), reasons(plans["young"])) == ([], ["FrontendConflict"])
+
+    world.tracker.delete(Service, Key("ns", "old"))
+    young = world.changes()["young"]
+    assert [str(each.frontend) for _, each in young.frontends()] == [
+        "10.96.0.1:80/tcp",
+        "192.0.2.1:80/tcp",
+    ]
+    assert reasons(young) == []
+
+
+def test_past_the_slot_limit_the_youngest_service_is_random_until_there_is_room():
+    world = World(slot_limit=1500)
+    world.add("young", 1, created="2026", algorithm="consistent-hash")
+    world.changes()
+    world.add("old", 2, created="2025", algorithm="consistent-hash")
+    plans = world.changes()
+    assert plans["old"].ports[0].algorithm is Algorithm.CONSISTENT_HASH
+    assert plans["young"].ports[0].algorithm is Algorithm.RANDOM
+    assert reasons(plans["young"]) == ["SlotLimitReached"]
+
+    world.tracker.delete(Service, Key("ns", "old"))
+    assert world.changes()["young"].ports[0].algorithm is Algorithm.CONSISTENT_HASH
+
+
+def test_without_hashing_a_hashed_service_gets_affinity():
+    world = World(can_hash=False)
+    world.add("a", 1, algorithm="consistent-hash")
+    plan = world.changes()["a"]
+    assert (plan.ports[0].algorithm, plan.ports[0].affinity_seconds) == (Algorithm.RANDOM, 10800)
+    assert reasons(plan) == ["AlgorithmUnavailable"]
+
+
+def test_unusable_values_are_skipped_and_named():
+    world = World()
+    world.add("a", 1, algorithm="fast\nest", externalIPs=["nope", "192.0.2.010", "fd00::1"])
+    world.set_endpoints("a", "10.244.0.1", "fd00::2")
+    plan = world.changes()["a"]
+    assert [str(each.frontend) for _, each in plan.frontends()] == [
+        "10.96.0.1:80/tcp",
+        "192.0.2.10:80/tcp",
+    ]
+    assert [notice.message for notice in plan.notices] == [
+        "annotation kproxy/algorithm is 'fast\\nest'; "
+        "use one of random, round-robin, consistent-hash. Using random",
+        "skipping 'fd00::2' in a: not an IPv4 address",
+        "skipping externalIPs: 'nope' is not an IP address",
+    ]
