@@ -2,7 +2,7 @@ PYTHON ?= python3
 PYTEST_FLAGS ?=
 
 BIN := .venv/bin
-PACKAGES := conntrack iproute2 iptables nftables openssl python3-nftables python3-venv util-linux
+PACKAGES := conntrack git iproute2 iptables nftables openssl python3-nftables python3-venv util-linux
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command 'make lock' pyproject.toml
 

@@ -56,10 +56,12 @@ def test_a_draining_pod_fails_the_health_check_but_still_serves(cluster, family)
     cluster.expect("outside", service.external_frontends, {"a1"})
 
 
+@pytest.mark.differs("both families try to bind the wildcard, and one warns", mode="iptables")
 def test_a_dual_stack_service_is_checked_in_both_families(cluster):
     service = cluster.load_balancer("a1", families=list(Family), **LOCAL)
     for cluster.family in Family:
         wait_for_check(cluster, service, 200, 1)
+    cluster.sync()
     assert not service.warnings()
 
 
