@@ -8,7 +8,6 @@ from pathlib import Path
 from kproxy.backends.base import SyncError
 from kproxy.backends.iptables import kernel
 from kproxy.backends.iptables.programs import Programs
-from kproxy.backends.iptables.transaction import removal
 from kproxy.config.settings import IptablesFlavor
 from kproxy.core.net import Family
 from kproxy.host import netlink

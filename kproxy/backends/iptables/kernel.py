@@ -5,6 +5,7 @@ import errno
 import os
 import socket
 import struct
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,10 @@ _GET_INFO, _GET_ENTRIES = 64, 65
 _INFO = struct.Struct("=32sI5I5III")
 _ENTRIES_HEADER = struct.Struct("@32sI0Q")
 _HOOKS = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
+# An entry's header ends with its length, a word of the kernel's own and two counters.
+_ENTRY_TAIL = {Family.IPV4: struct.Struct("=H4x16x"), Family.IPV6: struct.Struct("=H8x16x")}
+_NO_COUNTS = bytes(16)
+_TARGET_HEADER_SIZE = 32
 _LEGACY_DROP = struct.pack("=i", -1)
 
 
@@ -33,13 +38,13 @@ class _LegacyAbi(NamedTuple):
     table_names: str
     # The option for targets is the next number.
     get_match_revision: int
-    # Where a policy's entry keeps its verdict.
-    verdict_offset: int
+    # The length of an entry before its matches.
+    header_size: int
 
 
 _ABI = {
-    Family.IPV4: _LegacyAbi(socket.AF_INET, socket.IPPROTO_IP, "ip_tables_names", 66, 144),
-    Family.IPV6: _LegacyAbi(socket.AF_INET6, socket.IPPROTO_IPV6, "ip6_tables_names", 68, 200),
+    Family.IPV4: _LegacyAbi(socket.AF_INET, socket.IPPROTO_IP, "ip_tables_names", 66, 112),
+    Family.IPV6: _LegacyAbi(socket.AF_INET6, socket.IPPROTO_IPV6, "ip6_tables_names", 68, 168),
 }
 
 
@@ -54,11 +59,16 @@ def has_chain(family: Family, flavor: IptablesFlavor, table: str, *chains: str) 
     """Whether the table has any of these user-defined chains."""
     if flavor is IptablesFlavor.NFT:
         return any(_nft_chain(family, table, chain) for chain in chains)
-    if table not in legacy_tables(family):
-        return False
-    _, entries = _legacy_entries(family, table)
-    # A chain starts with an ERROR target that carries its name.
-    return any(b"ERROR".ljust(30, b"\0") + chain.encode() + b"\0" in entries for chain in chains)
+    return _has_legacy_chain(family, table, [f"{chain}\0" for chain in chains])
+
+
+def has_chain_with_prefix(family: Family, flavor: IptablesFlavor, table: str, prefix: str) -> bool:
+    if flavor is IptablesFlavor.LEGACY:
+        return _has_legacy_chain(family, table, [prefix])
+    return any(
+        netlink.text(chain[_TABLE]) == table and netlink.text(chain[_CHAIN_NAME]).startswith(prefix)
+        for chain in map(netlink.attributes, _nft_dump(_GET_CHAIN, family, table))
+    )
 
 
 def policy_drops(family: Family, flavor: IptablesFlavor, chain: str) -> bool:
@@ -68,8 +78,8 @@ def policy_drops(family: Family, flavor: IptablesFlavor, chain: str) -> bool:
     if "filter" not in legacy_tables(family):
         return False
     info, entries = _legacy_entries(family, "filter")
-    verdict = info.policy_offsets[_HOOKS.index(chain)] + _ABI[family].verdict_offset
-    return entries.startswith(_LEGACY_DROP, verdict)
+    target = info.policy_offsets[_HOOKS.index(chain)] + _ABI[family].header_size
+    return entries.startswith(_LEGACY_DROP, target + _TARGET_HEADER_SIZE)
 
 
 def has_extension(family: Family, flavor: IptablesFlavor, name: str) -> bool:
@@ -100,12 +110,7 @@ def generation() -> int:
 
 
 def nft_rules(family: Family, table: str) -> Iterator[bytes]:
-    body = netlink.string(_TABLE, table)
-    try:
-        yield from _query(_GET_RULE, netlink.DUMP, netlink.NFPROTO[family], body)
-    except OSError as error:
-        if error.errno not in ABSENT:
-            raise
+    return _nft_dump(_GET_RULE, family, table)
 
 
 def legacy_tables(family: Family) -> list[str]:
@@ -122,9 +127,28 @@ def legacy_size(family: Family, table: str) -> int:
     return info.entries - info.hooks.bit_count() - 1
 
 
+def legacy_checksum(family: Family, table: str) -> int:
+    """Changes with the table's rules, and not with their counters."""
+    _, entries = _legacy_entries(family, table)
+    tail, end = _ENTRY_TAIL[family], _ABI[family].header_size
+    while end <= len(entries):
+        entries[end - len(_NO_COUNTS) : end] = _NO_COUNTS
+        end += tail.unpack_from(entries, end - tail.size)[0]
+    return zlib.crc32(entries)
+
+
 def _query(kind: int, flags: int, family: int, body: bytes) -> Iterator[bytes]:
     with netlink.Socket() as connection:
         yield from connection.query(netlink.message(kind, flags, family, body))
+
+
+def _nft_dump(kind: int, family: Family, table: str) -> Iterator[bytes]:
+    body = netlink.string(_TABLE, table)
+    try:
+        yield from _query(kind, netlink.DUMP, netlink.NFPROTO[family], body)
+    except OSError as error:
+        if error.errno not in ABSENT:
+            raise
 
 
 def _nft_chain(family: Family, table: str, chain: str) -> dict[int, bytes]:
@@ -136,6 +160,14 @@ def _nft_chain(family: Family, table: str, chain: str) -> dict[int, bytes]:
             return {}
         raise
     return netlink.attributes(reply)
+
+
+def _has_legacy_chain(family: Family, table: str, prefixes: list[str]) -> bool:
+    if table not in legacy_tables(family):
+        return False
+    _, entries = _legacy_entries(family, table)
+    # A chain starts with an ERROR target that carries its name.
+    return any(b"ERROR".ljust(30, b"\0") + prefix.encode() in entries for prefix in prefixes)
 
 
 def _legacy_info(family: Family, table: str) -> _LegacyInfo:

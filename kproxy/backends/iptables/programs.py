@@ -31,6 +31,10 @@ class RestoreError(SyncError):
         self.line = line
 
 
+class LockedError(SyncError):
+    """Another program has held the xtables lock for too long."""
+
+
 class Programs:
     def __init__(self, family: Family, flavor: IptablesFlavor) -> None:
         self._family = family
@@ -81,7 +85,7 @@ class Programs:
         # The nft flavour's iptables-save fetches every table, whichever it is asked for.
         command = [f"{self._name}-save"] if self._legacy else [self._name, "-S"]
         # In memory, because the root file system may be read-only.
-        with open(os.memfd_create("stderr"), errors="replace") as complaints:
+        with os.fdopen(os.memfd_create("stderr"), errors="replace") as complaints:
             try:
                 process = subprocess.Popen(
                     [*command, "-t", table],
@@ -105,6 +109,8 @@ class Programs:
         try:
             return self._run("-restore", "-w", str(_LOCK_WAIT_SECONDS), "--noflush", text=text)
         except SyncError as error:
+            if "xtables lock" in str(error):
+                raise LockedError(str(error)) from None
             found = _LINE_NUMBER.search(str(error))
             line = lines[int(found[1]) - 1] if found and 0 < int(found[1]) <= len(lines) else ""
             raise RestoreError(str(error), line) from None

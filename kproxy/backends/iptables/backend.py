@@ -1,0 +1,163 @@
+"""Keeps the kernel's iptables rules equal to the plans."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry
+
+from kproxy.backends.base import Listing, SyncError, Tally, UnsupportedError
+from kproxy.backends.iptables import counters, kernel, layout, skeleton
+from kproxy.backends.iptables.commits import transactions
+from kproxy.backends.iptables.describe import describe, dispatches
+from kproxy.backends.iptables.drift import Drift
+from kproxy.backends.iptables.layout import Host, Tables
+from kproxy.backends.iptables.metrics import metrics_in
+from kproxy.backends.iptables.programs import Programs, RestoreError
+from kproxy.backends.iptables.ruleset import Change, Ruleset
+from kproxy.backends.iptables.saved import BUILT_IN, Chains, target
+from kproxy.config.settings import IptablesFlavor
+from kproxy.core.net import Family
+from kproxy.core.objects import Key
+from kproxy.core.plan import Changes, Frontend, NodePlan, ServicePlan
+from kproxy.errors import KproxyError
+
+log = logging.getLogger(__name__)
+
+_REQUIRED = (
+    *("addrtype", "comment", "conntrack", "mark", "statistic", "tcp", "udp"),
+    *("DNAT", "MARK", "MASQUERADE", "REJECT"),
+)
+_OPTIONAL = {
+    "recent": "session affinity is off, and syncs may restart a round robin",
+    "sctp": "SCTP ports are not served",
+    "nfacct": "invalid packets and localhost node ports are not counted",
+}
+_NFACCT_COUNTERS = (skeleton.INVALID_COUNTER, skeleton.LOCALHOST_COUNTER)
+_BE_LIBERAL = Path("/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal")
+
+
+class IptablesBackend:
+    """A `Backend`."""
+
+    def __init__(
+        self, family: Family, flavor: IptablesFlavor, registry: CollectorRegistry | None = None
+    ) -> None:
+        self._family, self._flavor = family, flavor
+        self._programs = Programs(family, flavor)
+        self._metrics = metrics_in(registry)
+        self._missing: set[str] = set()
+        # None whenever we do not know what the kernel holds.
+        self._synced: tuple[Ruleset, Drift] | None = None
+
+    def probe(self, node: NodePlan) -> None:
+        self._programs.require()
+        try:
+            missing = [name for name in _REQUIRED if not self._has(name)]
+        except PermissionError:
+            raise KproxyError("cannot use iptables: permission denied; grant NET_ADMIN") from None
+        if missing:
+            raise UnsupportedError(
+                f"this kernel lacks {', '.join(missing)} for {self._family} iptables "
+                f"({self._flavor}); load their modules, or try the other flavour"
+            )
+
+    def resync(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> set[Frontend]:
+        self._synced = None
+        ruleset = Ruleset(node, self._inspect_host())
+        drift = Drift(self._family, self._flavor, self._programs)
+        found = {table: self._programs.read(table) for table in layout.TABLES}
+        before = {table: layout.ours(chains) for table, chains in found.items()}
+        after = ruleset.fill(plans)
+        for table, chains in found.items():
+            after[table] |= {name: () for name in _pinned(chains) if name not in after[table]}
+        self._write(ruleset, drift, Change(before, after), found)
+        for table, chains in after.items():
+            self._metrics.owned.labels(self._family, table).set(_count_rules(chains))
+        wanted = {each.frontend for plan in plans.values() for _, each in plan.frontends()}
+        return {frontend for frontend, _ in dispatches(before["nat"])} - wanted
+
+    def sync(self, node: NodePlan, changes: Changes) -> None:
+        if self._synced is None:
+            raise SyncError("the rules in the kernel are unknown until a full sync succeeds")
+        (ruleset, drift), self._synced = self._synced, None
+        before, after = change = ruleset.update(changes)
+        self._write(ruleset, drift, change, layout.no_chains())
+        for table in layout.TABLES:
+            growth = _count_rules(after[table]) - _count_rules(before[table])
+            self._metrics.owned.labels(self._family, table).inc(growth)
+
+    def tidy(self) -> None:
+        """Nothing is left over: iptables can delete a chain in the sync that unhooks it."""
+
+    def flushed(self) -> bool:
+        return self._synced is not None and self._synced[1].flushed()
+
+    def audit(self) -> Iterator[str | None]:
+        if synced := self._synced:
+            for difference in synced[1].audit():
+                yield difference
+                if self._synced is None or self._synced[1] is not synced[1]:
+                    return  # A full sync has read the kernel since, or is about to.
+
+    def read(self) -> Listing:
+        return describe({table: layout.ours(self._programs.read(table)) for table in layout.TABLES})
+
+    def tallies(self) -> dict[tuple[Frontend, Tally], int]:
+        if not kernel.has_chain(self._family, self._flavor, "mangle", layout.COUNT_IP.root):
+            return {}
+        read = self._programs.read_counters
+        return dict(counters.tallies(read("mangle"), read("filter")))
+
+    def remove(self) -> bool:
+        self._synced = None
+        # Filter goes first, or it would refuse what nat no longer translates.
+        removed = [
+            self._programs.remove(table, lambda name: name.startswith(layout.PREFIX))
+            for table in ("filter", "nat", "mangle")
+            if kernel.has_chain_with_prefix(self._family, self._flavor, table, layout.PREFIX)
+        ]
+        for name in _NFACCT_COUNTERS:
+            counters.delete_nfacct(name)
+        return any(removed)
+
+    def _write(self, ruleset: Ruleset, drift: Drift, change: Change, found: Tables) -> None:
+        steps = transactions(change, found)
+        try:
+            commits = self._programs.restore(steps)
+        except RestoreError as error:
+            service = ruleset.culprit(error.line)
+            raise SyncError(f"{service}: {error}" if service else str(error), service) from None
+        drift.record(change, commits)
+        self._synced = ruleset, drift
+        for table in layout.TABLES:
+            written = sum(_count_rules(step.write) for step in steps if step.table == table)
+            self._metrics.last.labels(self._family, table).set(written)
+
+    def _inspect_host(self) -> Host:
+        missing = {name for name in _OPTIONAL if not self._has(name)}
+        if "nfacct" not in missing and not all(map(counters.create_nfacct, _NFACCT_COUNTERS)):
+            missing.add("nfacct")
+        for name in sorted(missing - self._missing):
+            log.warning("no %s iptables match %s: %s", self._family, name, _OPTIONAL[name])
+        self._missing = missing
+        return Host(
+            has_recent="recent" not in missing,
+            has_sctp="sctp" not in missing,
+            has_nfacct="nfacct" not in missing,
+            tcp_be_liberal=_BE_LIBERAL.exists() and _BE_LIBERAL.read_text().strip() != "0",
+        )
+
+    def _has(self, extension: str) -> bool:
+        return kernel.has_extension(self._family, self._flavor, extension)
+
+
+def _pinned(chains: Chains) -> Iterator[str]:
+    """Chains of ours that cannot be deleted, because another program's chain jumps to them."""
+    for name, rules in chains.items():
+        if name not in BUILT_IN and not name.startswith(layout.PREFIX):
+            yield from map(target, layout.our_rules(name, rules))
+
+
+def _count_rules(chains: Mapping[str, tuple[str, ...]]) -> int:
+    return sum(map(len, chains.values()))

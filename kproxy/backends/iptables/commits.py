@@ -1,0 +1,64 @@
+"""Orders a change into commits, between which the rules still serve."""
+
+from kproxy.backends import kube_proxy
+from kproxy.backends.iptables import layout, skeleton
+from kproxy.backends.iptables.layout import Tables
+from kproxy.backends.iptables.ruleset import Change
+from kproxy.backends.iptables.saved import BUILT_IN, Chains, Rules, target
+from kproxy.backends.iptables.transaction import Transaction
+
+# The filter chains that must be ready for both the old nat rules and the new.
+_AHEAD_OF_NAT = (
+    layout.REFUSE_IP.root,
+    layout.REFUSE_PORT.root,
+    layout.REFUSAL_COUNTER,
+    skeleton.ACCEPT,
+)
+
+
+def transactions(change: Change, found: Tables) -> list[Transaction]:
+    """`found` is what the kernel holds. Only its built-in chains matter, and only to a new hook.
+
+    Filter gains its new refusals before nat stops translating, and loses the old ones after nat
+    starts. So no packet slips by both, and none that nat serves is refused.
+    """
+    before, after = change
+    ahead = {
+        name: _gained(before["filter"].get(name, ()), rules)
+        for name, rules in after["filter"].items()
+        if name.startswith(_AHEAD_OF_NAT)
+    }
+    return [
+        # First, so that a new frontend's first connection is counted.
+        transaction("mangle", before["mangle"], after["mangle"], found["mangle"]),
+        Transaction("filter", _altered(before["filter"], ahead)),
+        transaction("nat", before["nat"], after["nat"], found["nat"]),
+        transaction("filter", before["filter"] | ahead, after["filter"], found["filter"]),
+    ]
+
+
+def _gained(old: Rules, new: Rules) -> Rules:
+    known = set(old)
+    return *(rule for rule in new if rule not in known), *old
+
+
+def transaction(table: str, before: Chains, after: Chains, found: Chains) -> Transaction:
+    edits = []
+    for name in BUILT_IN:
+        old, new = before.get(name, ()), after.get(name, ())
+        if old != new:
+            edits += [f"-D {name} {rule}" for rule in old]
+            position = _position([rule for rule in found.get(name, ()) if rule not in old])
+            edits += [f"-I {name} {position} {rule}" for rule in reversed(new)]
+    delete = tuple(name for name in before if name not in after and name not in BUILT_IN)
+    return Transaction(table, _altered(before, after), tuple(edits), delete)
+
+
+def _altered(before: Chains, after: Chains) -> Chains:
+    return {n: rules for n, rules in after.items() if n not in BUILT_IN and rules != before.get(n)}
+
+
+def _position(others: list[str]) -> int:
+    """First, but behind kube-proxy: its rules are the current ones for as long as they exist."""
+    theirs = (i for i, rule in enumerate(others, 1) if kube_proxy.owns_chain(target(rule)))
+    return max(theirs, default=0) + 1

@@ -1,0 +1,118 @@
+"""Notices when someone else has changed our rules."""
+
+from collections.abc import Iterable, Iterator
+
+from kproxy.backends.iptables import kernel, layout, saved
+from kproxy.backends.iptables.programs import LockedError, Programs, RestoreError
+from kproxy.backends.iptables.ruleset import Change
+from kproxy.backends.iptables.saved import BUILT_IN, Chains, Rules
+from kproxy.config.settings import IptablesFlavor
+from kproxy.core.net import Family
+
+_CHAINS_PER_STEP = 64
+# A flush empties these: the hooks, and the first chains on the way to every Service.
+_VITAL = (*BUILT_IN, "KPROXY-SERVICES", "KPROXY-POSTROUTING", layout.FORWARD_IP.root)
+
+
+class Drift:
+    """Make one before reading the kernel, then `record` every write."""
+
+    def __init__(self, family: Family, flavor: IptablesFlavor, programs: Programs) -> None:
+        self._family, self._programs = family, programs
+        self._legacy = flavor is IptablesFlavor.LEGACY
+        # The hash of each chain's rules, by table.
+        self._written: dict[str, dict[str, int]] = {table: {} for table in layout.TABLES}
+        self._own_changes = 0
+        self._unflushed_at = self._foreign_changes()
+        # What `_version` was when each table was last known to be right.
+        self._right_at = {} if self._legacy else dict.fromkeys(layout.TABLES, self._unflushed_at)
+
+    def record(self, change: Change, commits: int) -> None:
+        for table, written in self._written.items():
+            before, after = change.before[table], change.after[table]
+            for name in before:
+                written.pop(name, None)
+            written.update((name, hash(rules)) for name, rules in after.items())
+            if self._legacy:
+                self._own_changes += _legacy_size(after) - _legacy_size(before)
+        if not self._legacy:
+            self._own_changes += commits
+
+    def flushed(self) -> bool:
+        now = self._foreign_changes()
+        if now == self._unflushed_at:
+            return False
+        try:
+            if any(self._compare(table, _VITAL) for table in layout.TABLES):
+                return True
+        except LockedError:
+            return False  # The next call looks again.
+        self._unflushed_at = now
+        return False
+
+    def audit(self) -> Iterator[str | None]:
+        for table, written in self._written.items():
+            if not written or (version := self._version(table)) == self._right_at.get(table):
+                continue
+            is_right = True
+            for difference in self._audit_legacy(table) if self._legacy else self._audit_nft(table):
+                is_right &= difference is None
+                yield difference
+            if is_right:
+                self._right_at[table] = version
+
+    def _foreign_changes(self) -> int:
+        """A number that our own writes leave as it is, and that a flush does not."""
+        if not self._legacy:
+            return kernel.generation() - self._own_changes
+        tables = set(kernel.legacy_tables(self._family)).intersection(layout.TABLES)
+        return sum(kernel.legacy_size(self._family, table) for table in tables) - self._own_changes
+
+    def _version(self, table: str) -> int:
+        """A number that any edit by others changes."""
+        if self._legacy:
+            return kernel.legacy_checksum(self._family, table)
+        return self._foreign_changes()
+
+    def _audit_nft(self, table: str) -> Iterator[str | None]:
+        """Read a few chains at a time: a long read starts again whenever anyone commits."""
+        names = list(self._written[table])
+        for start in range(0, len(names), _CHAINS_PER_STEP):
+            yield self._compare(table, names[start : start + _CHAINS_PER_STEP])
+
+    def _audit_legacy(self, table: str) -> Iterator[str | None]:
+        """Read once, as any read copies the whole table, and compare with that moment's hashes."""
+        written = dict(self._written[table])
+        found: dict[str, int] = {}
+        with self._programs.dump(table) as lines:
+            # All chains are declared first, so a chain's last run has its rules.
+            for count, (name, rules) in enumerate(saved.each_chain(lines), 1):
+                found[name] = _hash(name, rules)
+                if count % _CHAINS_PER_STEP == 0:
+                    yield None
+        yield _difference(table, written, found)
+
+    def _compare(self, table: str, names: Iterable[str]) -> str | None:
+        written = {n: self._written[table][n] for n in names if n in self._written[table]}
+        if not written:
+            return None
+        try:
+            found = self._programs.read_chains(table, written)
+        except RestoreError as error:
+            return f"cannot list our chains in table {table}: {error}"
+        return _difference(table, written, {n: _hash(n, rules) for n, rules in found.items()})
+
+
+def _hash(chain: str, rules: Rules) -> int:
+    return hash(layout.our_rules(chain, rules))
+
+
+def _difference(table: str, written: dict[str, int], found: dict[str, int]) -> str | None:
+    for name, expected in written.items():
+        if found.get(name) != expected:
+            return f"chain {name} in table {table} {'was changed' if name in found else 'is gone'}"
+    return None
+
+
+def _legacy_size(chains: Chains) -> int:
+    return sum(len(rules) + 2 * (name not in BUILT_IN) for name, rules in chains.items())

@@ -1,0 +1,169 @@
+"""Chain names, and the trees of buckets that lead a packet to its frontend."""
+
+import re
+from base64 import b32encode
+from functools import cache, lru_cache
+from hashlib import blake2b
+from typing import NamedTuple, TypeAlias
+
+from kproxy.backends.iptables.saved import BUILT_IN, Chains, Rules, target
+from kproxy.core.net import Cidr, Protocol, format_ip, parse_ip
+from kproxy.core.plan import Frontend
+
+# Raise this when a chain changes its meaning. Every Service then gets chains with new names.
+VERSION = 1
+PREFIX = "KPROXY-"
+TABLES = ("mangle", "nat", "filter")
+
+# Chains by table. A built-in chain stands for our own rules in it.
+Tables: TypeAlias = dict[str, Chains]
+# The end of a bucket's name, and the match that leads there.
+_Step: TypeAlias = tuple[str, str]
+
+_ON_PACKET = re.compile(
+    r"(?:-s \S+ )?(?:-d ([^/ ]+)/\d+ )?-p (tcp|udp|sctp) -m \2 --dport (\d{1,5}) "
+)
+_ON_CONNECTION = re.compile(
+    r"-m conntrack --ctproto (\d{1,3}) (?:--ctorigdst ([^/ ]+) )?--ctorigdstport (\d{1,5}) "
+)
+
+
+class Host(NamedTuple):
+    """What the rules depend on besides the plan."""
+
+    has_recent: bool = True
+    has_sctp: bool = True
+    # A rendered script must load by itself, and cannot create nfacct objects.
+    has_nfacct: bool = False
+    tcp_be_liberal: bool = False
+
+
+class Tree(NamedTuple):
+    """Levels of buckets, so that neither a packet nor a sync walks every Service."""
+
+    table: str
+    root: str
+    # Whether to go by the connection's original destination, in place of the packet's.
+    by_connection: bool = False
+    # Where a miss continues. With this set, a packet that hits does not come back.
+    otherwise: str = ""
+
+    def match(self, frontend: Frontend) -> str:
+        ip, protocol, port = frontend.ip, frontend.protocol, frontend.port
+        if self.by_connection:
+            address = f"--ctorigdst {format_ip(ip)} " if ip else ""
+            return f"-m conntrack --ctproto {protocol:d} {address}--ctorigdstport {port}"
+        address = f"-d {Cidr.host(ip)} " if ip else ""
+        return f"{address}-p {protocol} -m {protocol} --dport {port}"
+
+    def path(self, frontend: Frontend) -> list[str]:
+        """The chains from the root to the frontend's bucket. Each name sorts after the last."""
+        return [self.root, *(f"{self.root}-{suffix}" for suffix, _ in self._steps(frontend))]
+
+    def links(self, frontend: Frontend) -> list[str]:
+        """The rules that lead from each chain of the path to the next."""
+        jump = f"{'-g' if self.otherwise else '-j'} {self.root}"
+        return [f"{match} {jump}-{suffix}" for suffix, match in self._steps(frontend)]
+
+    def _steps(self, frontend: Frontend) -> tuple[_Step, ...]:
+        if not frontend.ip:
+            return _by_port(frontend.protocol, frontend.port, self.by_connection)
+        if self.by_connection:
+            return _by_prefix(frontend.ip[:-1])
+        return _by_last_byte(len(frontend.ip), frontend.ip[-1])
+
+
+@cache
+def _by_last_byte(size: int, byte: int) -> tuple[_Step, ...]:
+    """Allocators spread addresses evenly over this byte, whatever the range."""
+    zeros, low = bytes(size - 1), byte & 0xF
+    return (
+        (f"{low:X}", f"-d {masked(zeros + bytes([low]), zeros + bytes([0x0F]))}"),
+        (f"{low:X}{byte >> 4:X}", f"-d {masked(zeros + bytes([byte]), zeros + bytes([0xFF]))}"),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _by_prefix(block: bytes) -> tuple[_Step, ...]:
+    """The conntrack match takes no mask but a prefix."""
+    length = 8 * len(block)
+    ranges = (Cidr.parse(f"{format_ip(block + bytes(1))}/{length - less}") for less in (8, 4, 0))
+    return tuple(
+        (f"{depth}{identifier(str(cidr))[:10]}", f"-m conntrack --ctorigdst {cidr}")
+        for depth, cidr in enumerate(ranges, 1)
+    )
+
+
+def _by_port(protocol: Protocol, port: int, by_connection: bool) -> tuple[_Step, ...]:
+    if by_connection:
+        match = f"-m conntrack --ctproto {protocol:d} --ctorigdstport"
+    else:
+        match = f"-p {protocol} -m {protocol} --dport"
+    return (
+        (f"{protocol.name[0]}{port >> 8:02X}", f"{match} {port & ~0xFF}:{port | 0xFF}"),
+        (f"{protocol.name[0]}{port >> 4:03X}", f"{match} {port & ~0xF}:{port | 0xF}"),
+    )
+
+
+FORWARD_IP = Tree("nat", "KPROXY-IP")
+FORWARD_PORT = Tree("nat", "KPROXY-PORT")
+REFUSE_IP = Tree("filter", "KPROXY-REFUSE-IP")
+REFUSE_PORT = Tree("filter", "KPROXY-REFUSE-PORT")
+CLUSTER_IPS = Tree("filter", "KPROXY-CLUSTER-IP")
+HEALTH_PORTS = Tree("filter", "KPROXY-HEALTH")
+COUNT_PORT = Tree("mangle", "KPROXY-COUNT-PORT", by_connection=True)
+COUNT_IP = Tree("mangle", "KPROXY-COUNT-IP", by_connection=True, otherwise=COUNT_PORT.root)
+
+# Prefixes of the chains that belong to one Service. Each is followed by an `identifier`.
+FRONTEND, POOL, SOURCES, COUNTERS = "KPROXY-FE-", "KPROXY-POOL-", "KPROXY-SRC-", "KPROXY-N-"
+# This one has the number of a `Tally` and a dash first.
+REFUSAL_COUNTER = "KPROXY-NO-"
+SERVICE_CHAINS = (FRONTEND, POOL, SOURCES, COUNTERS, REFUSAL_COUNTER)
+
+
+def no_chains() -> Tables:
+    return {table: {} for table in TABLES}
+
+
+def identifier(*parts: object) -> str:
+    """Sixteen characters, which is what the longest prefix leaves of a chain's name."""
+    return b32encode(blake2b(repr((VERSION, *parts)).encode(), digest_size=10).digest()).decode()
+
+
+def masked(ip: bytes, mask: bytes) -> str:
+    """An address under any mask, as iptables prints it."""
+    ones = int.from_bytes(mask).bit_count()
+    is_prefix = int.from_bytes(mask) >> (8 * len(mask) - ones) == (1 << ones) - 1
+    return f"{format_ip(ip)}/{ones if is_prefix else format_ip(mask)}"
+
+
+def within(flag: str, cidr: Cidr) -> str:
+    """The start of a rule for a range. iptables prints nothing for the range of everything."""
+    return f"{flag} {cidr} " if cidr.length else ""
+
+
+def frontend_of(rule: str) -> Frontend | None:
+    """The reverse of `Tree.match`."""
+    try:
+        if found := _ON_PACKET.match(rule):
+            ip, protocol, port = found[1], Protocol[found[2].upper()], found[3]
+        elif found := _ON_CONNECTION.match(rule):
+            ip, protocol, port = found[2], Protocol(int(found[1])), found[3]
+        else:
+            return None
+        return Frontend(parse_ip(ip) if ip else b"", protocol, int(port))
+    except ValueError:
+        return None
+
+
+def our_rules(chain: str, rules: Rules) -> Rules:
+    if chain.startswith(PREFIX):
+        return rules
+    return tuple(rule for rule in rules if PREFIX in rule and target(rule).startswith(PREFIX))
+
+
+def ours(chains: Chains) -> Chains:
+    """Our part of a table."""
+    hooks = {name: our_rules(name, chains.get(name, ())) for name in BUILT_IN}
+    own = {name: rules for name, rules in chains.items() if name.startswith(PREFIX)}
+    return own | {name: rules for name, rules in hooks.items() if rules}

@@ -1,0 +1,139 @@
+"""One Service's plan, as chains of its own and entries in the shared trees."""
+
+from typing import NamedTuple
+
+from kproxy.backends.base import Tally, owner_label
+from kproxy.backends.iptables import layout, skeleton
+from kproxy.backends.iptables.layout import Host, Tree, identifier, within
+from kproxy.backends.iptables.picking import pick
+from kproxy.backends.iptables.saved import Rules
+from kproxy.core.net import Cidr, Protocol
+from kproxy.core.objects import Key
+from kproxy.core.plan import (
+    Algorithm,
+    Client,
+    Forward,
+    Frontend,
+    FrontendPlan,
+    NodePlan,
+    PortPlan,
+    Refusal,
+    ServicePlan,
+)
+
+# The rules of a frontend's chain of counters. It never changes, so they never start again.
+COUNTER_RULES = {
+    Tally.CONNECTIONS: "-m conntrack ! --ctstatus CONFIRMED",
+    Tally.BYTES_TO_ENDPOINTS: "-m conntrack --ctdir ORIGINAL",
+    Tally.BYTES_FROM_ENDPOINTS: "-m conntrack --ctdir REPLY",
+}
+
+# nat cannot drop or reject. It lets the packet go untranslated, and filter refuses it.
+_LEAVE_TO_FILTER = "-j ACCEPT"
+
+
+class Entry(NamedTuple):
+    """Rules in the bucket that a tree has for this frontend."""
+
+    tree: Tree
+    frontend: Frontend
+    service: Key
+    rules: Rules
+
+
+class ServiceRules:
+    """`tables` has each chain after those that it jumps to."""
+
+    def __init__(self, node: NodePlan, host: Host, plan: ServicePlan) -> None:
+        self._node, self._host, self._key = node, host, plan.key
+        self.tables = layout.no_chains()
+        self.entries: set[Entry] = set()
+        for port in plan.ports:
+            if port.protocol is not Protocol.SCTP or host.has_sctp:
+                self._add_port(port)
+        if any(plan.cluster_ip in cidr for cidr in node.service_cidrs):
+            reject = f"-d {Cidr.host(plan.cluster_ip)} {skeleton.REJECT[node.family]}"
+            self._enter(layout.CLUSTER_IPS, Frontend(plan.cluster_ip, Protocol.TCP, 0), reject)
+        if plan.health_check:
+            tree, health = layout.HEALTH_PORTS, Frontend(b"", Protocol.TCP, plan.health_check.port)
+            self._enter(tree, health, f"{tree.match(health)} -j ACCEPT")
+
+    def _add_port(self, port: PortPlan) -> None:
+        owner = owner_label(self._key, port.port)
+        port_id = identifier(*self._key, port.name, int(port.protocol), port.port)
+        for plan in port.frontends:
+            frontend_id = identifier(port_id, str(plan.frontend))
+            rules = self._route(port, plan, port_id, frontend_id)
+            self.tables["nat"][layout.FRONTEND + frontend_id] = rules
+
+            tree = layout.FORWARD_IP if plan.frontend.ip else layout.FORWARD_PORT
+            jump = f'-m comment --comment "{owner}" -j {layout.FRONTEND}{frontend_id}'
+            self._enter(tree, plan.frontend, f"{tree.match(plan.frontend)} {jump}")
+            self._refuse(plan, frontend_id)
+            if self._node.service_metrics:
+                self._count(plan.frontend, frontend_id)
+
+    def _route(self, port: PortPlan, plan: FrontendPlan, port_id: str, frontend_id: str) -> Rules:
+        nat, rules = self.tables["nat"], []
+        if plan.source_ranges:
+            admitted = (f"{within('-s', cidr)}-j RETURN" for cidr in plan.source_ranges)
+            nat[layout.SOURCES + frontend_id] = (*admitted, _LEAVE_TO_FILTER)
+            rules.append(f"-j {layout.SOURCES}{frontend_id}")
+
+        forwards = {c: route for c in Client if isinstance(route := plan.route(c), Forward)}
+        if masqueraded := [client for client, route in forwards.items() if route.masquerade]:
+            rules.append(f"-j {skeleton.marking_chain(masqueraded)}")
+
+        has_recent = self._host.has_recent
+        if len(port.frontends) == len(plan.pools) == 1 and len(forwards) == len(Client):
+            # Most Services are this simple, and a legacy commit costs by the size of the table.
+            return *rules, *pick(port, plan.pools[0], port_id, frontend_id, has_recent=has_recent)
+        # Frontends share a pool's chain, but a round robin turns for each by itself.
+        scope = frontend_id if port.algorithm is Algorithm.ROUND_ROBIN else port_id
+        actions = dict.fromkeys(Client, _LEAVE_TO_FILTER)
+        for client, route in forwards.items():
+            pool_id = identifier(scope, str(route.pool.policy))
+            chain = layout.POOL + pool_id
+            if chain not in nat:
+                nat[chain] = pick(port, route.pool, port_id, pool_id, has_recent=has_recent)
+            actions[client] = f"-g {chain}"
+        return *rules, *skeleton.by_client(self._node, actions), actions[Client.OUTSIDE]
+
+    def _refuse(self, plan: FrontendPlan, frontend_id: str) -> None:
+        """Only what nat left untranslated comes here, so there is no need to tell clients apart."""
+        refusal = next((r for r in map(plan.route, Client) if isinstance(r, Refusal)), None)
+        if not refusal and not plan.source_ranges:
+            return
+        tree = layout.REFUSE_IP if plan.frontend.ip else layout.REFUSE_PORT
+        match = tree.match(plan.frontend)
+        # An endpoint with the frontend's own address and port looks untranslated, hence RETURN.
+        admitted = f"{match} {self._refusal(refusal, frontend_id) if refusal else '-j RETURN'}"
+        if plan.source_ranges:
+            rules = (within("-s", cidr) + admitted for cidr in plan.source_ranges)
+            others = f"{match} {self._refusal(Refusal.SOURCE_RANGE, frontend_id)}"
+            self._enter(tree, plan.frontend, *rules, others)
+        else:
+            self._enter(tree, plan.frontend, admitted)
+
+    def _refusal(self, refusal: Refusal, frontend_id: str) -> str:
+        if self._node.service_metrics:
+            return f"-j {refusal_counter(refusal, frontend_id)}"
+        return self._verdict(refusal)
+
+    def _verdict(self, refusal: Refusal) -> str:
+        return skeleton.REJECT[self._node.family] if refusal.rejects else "-j DROP"
+
+    def _count(self, frontend: Frontend, frontend_id: str) -> None:
+        self.tables["mangle"][layout.COUNTERS + frontend_id] = tuple(COUNTER_RULES.values())
+        tree = layout.COUNT_IP if frontend.ip else layout.COUNT_PORT
+        self._enter(tree, frontend, f"{tree.match(frontend)} -g {layout.COUNTERS}{frontend_id}")
+        # These stay while nothing jumps to them, and so keep their counts.
+        for refusal in Refusal:
+            self.tables["filter"][refusal_counter(refusal, frontend_id)] = (self._verdict(refusal),)
+
+    def _enter(self, tree: Tree, frontend: Frontend, *rules: str) -> None:
+        self.entries.add(Entry(tree, frontend, self._key, rules))
+
+
+def refusal_counter(refusal: Refusal, frontend_id: str) -> str:
+    return f"{layout.REFUSAL_COUNTER}{Tally[refusal.name]:d}-{frontend_id}"

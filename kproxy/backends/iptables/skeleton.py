@@ -1,0 +1,158 @@
+"""The chains that every node has, whatever its Services.
+
+Rules here and in `services` are spelled exactly as iptables prints them, so that comparing with
+the kernel is comparing text.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from itertools import combinations
+
+from kproxy.backends.iptables import layout
+from kproxy.backends.iptables.layout import Host, Tables, Tree, masked, within
+from kproxy.backends.iptables.saved import Chains, Rules
+from kproxy.core.net import LOOPBACK, Family
+from kproxy.core.plan import Client, NodePlan, PodInterface, PodRanges
+
+ACCEPT = "KPROXY-ACCEPT"
+INVALID, LOCALHOST = "KPROXY-INVALID", "KPROXY-LOCALHOST"
+# Their rules follow the host's sysctls and modules, so no plan can say what they should be.
+HOST_CHAINS = (INVALID, LOCALHOST)
+INVALID_COUNTER, LOCALHOST_COUNTER = "kproxy_invalid", "kproxy_localhost"
+
+REJECT = {
+    Family.IPV4: "-j REJECT --reject-with icmp-port-unreachable",
+    Family.IPV6: "-j REJECT --reject-with icmp6-port-unreachable",
+}
+
+_MARK = "KPROXY-MARK"
+_MASQUERADE = "-j MASQUERADE --random-fully"
+_VERSION = f'-m comment --comment "kproxy layout {layout.VERSION}"'
+# A connection that something else translated, kube-proxy say, is never ours to refuse.
+_REFUSE = "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT -j KPROXY-REFUSE"
+
+
+def trees(node: NodePlan) -> Iterator[Tree]:
+    yield from (layout.FORWARD_IP, layout.FORWARD_PORT, layout.REFUSE_IP, layout.REFUSE_PORT)
+    yield from (layout.CLUSTER_IPS, layout.HEALTH_PORTS)
+    if node.service_metrics:
+        yield from (layout.COUNT_PORT, layout.COUNT_IP)
+
+
+def by_client(node: NodePlan, actions: Mapping[Client, str]) -> Iterator[str]:
+    """Rules that send pods and the node their own way. Whoever gets past them is from outside."""
+    if len(set(actions.values())) > 1:
+        if isinstance(node.pods, PodRanges):
+            yield from (within("-s", cidr) + actions[Client.POD] for cidr in node.pods.cidrs)
+        elif isinstance(node.pods, PodInterface):
+            yield f"-i {node.pods.name}{'+' * node.pods.is_prefix} {actions[Client.POD]}"
+    if actions[Client.NODE] != actions[Client.OUTSIDE]:
+        yield f"-m addrtype --src-type LOCAL {actions[Client.NODE]}"
+
+
+def marking_chain(clients: Collection[Client]) -> str:
+    """The chain that marks these clients' packets for masquerade."""
+    if len(clients) == len(Client):
+        return _MARK
+    return "-".join([_MARK, *(client.name for client in Client if client in clients)])
+
+
+def masquerading(node: NodePlan, host: Host) -> Chains:
+    """The nat chains that Services jump to, and those that must change together with them."""
+    mark = f"{node.masquerade_mark:#x}"
+    count = f"-m conntrack --ctorigdst {LOOPBACK[node.family]} {_count(LOCALHOST_COUNTER)}"
+    chains = {
+        "KPROXY-HAIRPIN": (
+            f"-s {LOOPBACK[node.family]} -j RETURN",
+            *_return_unless_hairpin(node.family),
+            _MASQUERADE,
+        ),
+        LOCALHOST: (count,) if host.has_nfacct and node.localhost_node_ports else (),
+        # Left marked, a packet would be masqueraded again once a tunnel has wrapped it.
+        "KPROXY-MASQUERADE": (f"-j {LOCALHOST}", f"-j MARK --set-xmark 0x0/{mark}", _MASQUERADE),
+        "KPROXY-POSTROUTING": (
+            f"-m mark --mark {mark}/{mark} -g KPROXY-MASQUERADE",
+            "-m conntrack --ctstate DNAT -g KPROXY-HAIRPIN",
+        ),
+        _MARK: (f"-j MARK --set-xmark {mark}/{mark}",),
+    }
+    for clients in (*combinations(Client, 1), *combinations(Client, 2)):
+        actions = {client: f"-g {_MARK}" if client in clients else "-j RETURN" for client in Client}
+        chains[marking_chain(clients)] = (*by_client(node, actions), actions[Client.OUTSIDE])
+    return chains
+
+
+def entrances(node: NodePlan, host: Host) -> Tables:
+    """The way from the built-in chains to the roots of the trees."""
+    count = f"-m conntrack --ctstate DNAT {_VERSION} -j {layout.COUNT_IP.root}"
+    # Each packet leaves by one of these two, but one on loopback passes both.
+    mangle: Chains = {"INPUT": (f"! -i lo {count}",), "POSTROUTING": (count,)}
+    return {
+        "mangle": mangle if node.service_metrics else {},
+        "nat": _nat(node),
+        "filter": _filter(node, host),
+    }
+
+
+def _nat(node: NodePlan) -> Chains:
+    return {
+        "KPROXY-LOCAL": _node_port_addresses(node, layout.FORWARD_PORT),
+        "KPROXY-SERVICES": (
+            f"-j {layout.FORWARD_IP.root}",
+            "-m addrtype --dst-type LOCAL -g KPROXY-LOCAL",
+        ),
+        "PREROUTING": (f"{_VERSION} -j KPROXY-SERVICES",),
+        "OUTPUT": (f"{_VERSION} -j KPROXY-SERVICES",),
+        "POSTROUTING": (f"{_VERSION} -j KPROXY-POSTROUTING",),
+    }
+
+
+def _filter(node: NodePlan, host: Host) -> Chains:
+    mark, loopback = f"{node.masquerade_mark:#x}", LOOPBACK[node.family]
+    # Localhost node ports need route_localnet, which alone would open loopback to neighbours.
+    guard = f"! -s {loopback} -d {loopback} -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT"
+    # A reply that conntrack cannot place keeps the pod's address, and the client resets the pod.
+    drop = (_count(INVALID_COUNTER), "-j DROP") if host.has_nfacct else ("-j DROP",)
+    return {
+        INVALID: () if host.tcp_be_liberal else drop,
+        ACCEPT: (
+            "-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT",
+            f"-m mark --mark {mark}/{mark} -j ACCEPT",
+        ),
+        "KPROXY-REFUSE-LOCAL": _node_port_addresses(node, layout.REFUSE_PORT),
+        "KPROXY-UNSERVED": (f"-j {layout.CLUSTER_IPS.root}", "-j DROP"),
+        "KPROXY-REFUSE": (
+            f"-j {layout.REFUSE_IP.root}",
+            "-m addrtype --dst-type LOCAL -g KPROXY-REFUSE-LOCAL",
+            *(f"{within('-d', cidr)}-g KPROXY-UNSERVED" for cidr in node.service_cidrs),
+        ),
+        "KPROXY-INPUT": (
+            *([f"{guard} -j DROP"] if node.localhost_node_ports else ()),
+            _REFUSE,
+            f"-j {layout.HEALTH_PORTS.root}",
+        ),
+        "KPROXY-FORWARD": (f"-m conntrack --ctstate INVALID -j {INVALID}", _REFUSE, f"-j {ACCEPT}"),
+        "KPROXY-OUTPUT": (_REFUSE,),
+        **{hook: (f"{_VERSION} -j KPROXY-{hook}",) for hook in ("INPUT", "FORWARD", "OUTPUT")},
+    }
+
+
+def _node_port_addresses(node: NodePlan, tree: Tree) -> Rules:
+    enter = f"-g {tree.root}"
+    loopback = f"-d {LOOPBACK[node.family]} {enter if node.localhost_node_ports else '-j RETURN'}"
+    return loopback, *([within("-d", cidr) + enter for cidr in node.node_port_ranges] or [enter])
+
+
+def _return_unless_hairpin(family: Family) -> Iterator[str]:
+    """No match compares source with destination, so do it bit by bit.
+
+    That takes no rule for each endpoint. Low bits come first: most packets leave within a few.
+    """
+    for bit in range(8 * family.size):
+        mask = (1 << bit).to_bytes(family.size)
+        is_set = masked(mask, mask)
+        yield f"-s {is_set} ! -d {is_set} -j RETURN"
+        yield f"! -s {is_set} -d {is_set} -j RETURN"
+
+
+def _count(counter: str) -> str:
+    return f"-m nfacct --nfacct-name {counter}"

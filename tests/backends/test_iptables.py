@@ -1,0 +1,375 @@
+"""The back end against a real kernel, judged by the rules that it leaves there."""
+
+import fcntl
+import logging
+import subprocess
+import sys
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+from prometheus_client import CollectorRegistry
+
+from kproxy.backends.base import SyncError, UnsupportedError
+from kproxy.backends.iptables import host, kernel, layout, programs, render
+from kproxy.backends.iptables.backend import IptablesBackend
+from kproxy.config.settings import IptablesFlavor
+from kproxy.core.net import Address, Family, Protocol
+from kproxy.core.objects import Key
+from kproxy.core.plan import Refusal
+from tests.iptables_plans import (
+    PODS,
+    SERVICES,
+    by_key,
+    forward,
+    frontend,
+    node_plan,
+    nth,
+    random_changes,
+    random_node,
+    service,
+    simple_service,
+)
+
+ipv4_only = pytest.mark.parametrize("family", [Family.IPV4])
+
+
+@pytest.fixture(params=list(Family))
+def family(request):
+    return request.param
+
+
+@pytest.fixture(params=list(IptablesFlavor))
+def flavor(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def inside(netns, monkeypatch, tmp_path):
+    monkeypatch.setenv("XTABLES_LOCKFILE", str(tmp_path / "lock"))
+    with netns.entered():
+        yield
+
+
+@pytest.fixture
+def backend(family, flavor):
+    return IptablesBackend(family, flavor, None)
+
+
+@pytest.fixture
+def iptables(netns, family, flavor):
+    program = f"{'iptables' if family is Family.IPV4 else 'ip6tables'}-{flavor}"
+
+    def run(arguments, suffix="", input=None):
+        return netns.run(program + suffix, *arguments.split(), input=input)
+
+    return run
+
+
+@pytest.fixture
+def serving(backend, family):
+    """The node and plans that `backend` has synced."""
+    node, plans = node_plan(family), by_key(simple_service(family, 1), simple_service(family, 2))
+    backend.resync(node, plans)
+    return node, plans
+
+
+@pytest.fixture
+def restores(monkeypatch):
+    """The lines of each restore that follows."""
+    seen, restore = [], programs.Programs._restore
+
+    def spy(self, lines):
+        seen.append(lines)
+        return restore(self, lines)
+
+    monkeypatch.setattr(programs.Programs, "_restore", spy)
+    return seen
+
+
+def differences(backend):
+    return [difference for difference in backend.audit() if difference]
+
+
+def present(changes):
+    return {key: plan for key, plan in changes.items() if plan}
+
+
+def test_any_history_ends_as_a_fresh_start_would(backend, family, flavor, monkeypatch):
+    # Small commits show any chain that is used before it is written.
+    monkeypatch.setattr(programs, "_COMMIT_LINES", 20)
+    rng, plans = Random(f"{family} {flavor}"), {}
+    for _ in range(5):
+        backend, node = IptablesBackend(family, flavor, None), random_node(rng, family)
+        old = backend.read().frontends
+        plans = present(plans | random_changes(rng, family))
+        gone = backend.resync(node, plans)
+        assert backend.read() == render.listing(node, plans)
+        assert gone == old.keys() - backend.read().frontends.keys()
+        for _ in range(3):
+            changes = random_changes(rng, family)
+            backend.sync(node, changes)
+            plans = present(plans | changes)
+        assert backend.read() == render.listing(node, plans)
+        assert not backend.flushed()
+        assert differences(backend) == []
+
+
+def test_the_script_loads_and_equals_the_listing(backend, family, iptables):
+    rng = Random(1)
+    node, plans = node_plan(family, service_metrics=True), present(random_changes(rng, family))
+    iptables("--noflush", "-restore", "\n".join(render.script(node, plans)) + "\n")
+    listing = backend.read()
+    assert listing == render.listing(node, plans)
+    lines = [line for lines in listing.lines.values() for line in lines]
+    assert len(lines) == len(set(lines))
+    assert plans
+    for plan in plans.values():
+        for port, each in plan.frontends():
+            endpoints = {endpoint for pool in each.pools for endpoint in pool.endpoints}
+            assert listing.frontends[each.frontend] == (f"{plan.key}:{port.port}", endpoints)
+
+
+@ipv4_only
+def test_a_sync_writes_only_the_chain_that_changed(backend, family, serving, restores):
+    backend.sync(serving[0], by_key(simple_service(family, 1, endpoints=3)))
+    ((table, chain, *rules, commit),) = restores
+    assert (table, commit, len(rules)) == ("*nat", "COMMIT", 3)
+    assert chain.startswith(f":{layout.FRONTEND}")
+
+
+def test_a_restart_over_the_right_rules_writes_nothing(family, flavor, restores):
+    node, plans = (
+        node_plan(family, service_metrics=True),
+        present(random_changes(Random(2), family)),
+    )
+    IptablesBackend(family, flavor, None).resync(node, plans)
+    restores.clear()
+    IptablesBackend(family, flavor, None).resync(node, plans)
+    assert restores == []
+
+
+@ipv4_only
+def test_filter_refuses_before_nat_stops_and_until_it_starts(backend, family, restores):
+    node = node_plan(family)
+    up = [simple_service(family, number) for number in (1, 257)]
+    down = [service(p.key.name, frontend(p.cluster_ip, Refusal.NO_ENDPOINTS)) for p in up]
+    backend.resync(node, by_key(up[0], down[1]))
+    backend.sync(node, by_key(down[0], up[1]))
+    commits = [text.split() for text in "\n".join(restores[-1]).split("COMMIT")[:-1]]
+    assert [(words[0], words.count("REJECT")) for words in commits] == [
+        ("*filter", 2),
+        ("*nat", 0),
+        ("*filter", 1),
+    ]
+
+
+@ipv4_only
+def test_another_layout_is_replaced(backend, serving, monkeypatch, iptables):
+    node, plans = serving
+    old_chains = {word for word in iptables("-t nat -S").split() if layout.FRONTEND in word}
+    monkeypatch.setattr(layout, "VERSION", layout.VERSION + 1)
+    iptables("-t nat -N KPROXY-OBSOLETE")
+    iptables("-t nat -A OUTPUT -j KPROXY-OBSOLETE")
+    backend.resync(node, plans)
+    assert backend.read() == render.listing(node, plans)
+    assert old_chains
+    assert not old_chains & set(iptables("-t nat -S").split())
+
+
+@ipv4_only
+@pytest.mark.parametrize("flush", ["-t nat -F", "-F", "-t nat -F OUTPUT", "-t nat -F KPROXY-IP"])
+def test_a_flush_is_noticed_even_behind_a_sync(backend, family, serving, iptables, flush):
+    node, plans = serving
+    assert not backend.flushed()
+    iptables(flush)
+    changes = by_key(simple_service(family, 1, endpoints=5))
+    backend.sync(node, changes)
+    assert backend.flushed()
+    backend.resync(node, plans)
+    assert not backend.flushed()
+    assert backend.read() == render.listing(node, plans)
+
+
+@pytest.mark.parametrize("flavor", [IptablesFlavor.NFT])
+def test_losing_the_tables_counts_as_a_flush(backend, serving, netns):
+    netns.run("nft", "flush ruleset")
+    assert backend.flushed()
+
+
+def test_an_edit_is_found_and_mended(backend, family, serving, iptables):
+    node, plans = serving
+    assert differences(backend) == []
+    rule = next(line for line in iptables("-t nat -S").splitlines() if "statistic" in line)
+    _, chain, text = rule.split(" ", 2)
+    iptables(f"-t nat -R {chain} 1 {text.replace(':8080', ':8081')}")
+    assert differences(backend) == [f"chain {chain} in table nat was changed"]
+    assert backend.read() != render.listing(node, plans)
+    backend.resync(node, plans)
+    assert backend.read() == render.listing(node, plans)
+
+
+@ipv4_only
+def test_syncs_between_the_steps_of_an_audit_are_no_drift(backend, family, iptables):
+    node = node_plan(family)
+    backend.resync(node, by_key(*(simple_service(family, n) for n in range(1, 60))))
+    iptables("-N THEIRS")
+    steps = 0
+    for steps, difference in enumerate(backend.audit(), 1):
+        assert difference is None
+        gone = {Key("default", f"s{60 - steps}"): None}
+        backend.sync(node, gone | by_key(simple_service(family, 30 - steps, endpoints=3)))
+    assert steps > 2
+
+
+def test_watching_unchanged_rules_starts_no_program(backend, family, serving, monkeypatch):
+    backend.sync(serving[0], by_key(simple_service(family, 3)))
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "")
+        assert not backend.flushed()
+    assert differences(backend) == []
+    monkeypatch.setenv("PATH", "")
+    assert differences(backend) == []
+
+
+def test_other_programs_rules_are_never_changed(backend, family, iptables):
+    def rules():
+        return [iptables(f"-t {table} -S") for table in layout.TABLES]
+
+    for table in layout.TABLES:
+        iptables(f"-t {table} -N THEIRS")
+        iptables(f"-t {table} -A OUTPUT -j THEIRS")
+    posing = '*nat\n-A OUTPUT -m comment --comment "not -j KPROXY-IP" -j THEIRS\nCOMMIT\n'
+    iptables("--noflush", "-restore", posing)
+    iptables("-P FORWARD DROP")
+    before = rules()
+    backend.resync(node_plan(family, service_metrics=True), by_key(simple_service(family, 1)))
+    iptables("-t nat -I OUTPUT -j THEIRS")
+    assert not backend.flushed()
+    assert differences(backend) == []
+    iptables("-t nat -D OUTPUT 1")
+    assert backend.remove()
+    assert rules() == before
+    assert not backend.remove()
+
+
+@ipv4_only
+def test_our_hooks_go_behind_kube_proxys_and_ahead_of_the_rest(backend, family, iptables):
+    for chain in ("KUBE-SERVICES", "THEIRS"):
+        iptables(f"-t nat -N {chain}")
+        iptables(f"-t nat -A OUTPUT -j {chain}")
+    backend.resync(node_plan(family), {})
+    hooks = [line.split()[-1] for line in iptables("-t nat -S OUTPUT").splitlines()[1:]]
+    assert hooks == ["KUBE-SERVICES", "KPROXY-SERVICES", "THEIRS"]
+
+
+@ipv4_only
+def test_a_chain_that_others_jump_to_does_not_stop_a_resync(backend, serving, iptables):
+    iptables("-t nat -N THEIRS")
+    iptables("-t nat -A THEIRS -j KPROXY-IP-1")
+    backend.resync(serving[0], {})
+    assert backend.read().frontends == {}
+
+
+@ipv4_only
+def test_a_refused_rule_names_its_line_and_service(backend, family, serving):
+    node, plans = serving
+    endpoint = Address(nth(PODS[family], 1), 70000)
+    bad = service("bad", frontend(nth(SERVICES[family], 9), forward([endpoint])))
+    with pytest.raises(SyncError, match=r"default/bad: .*--to-destination \S+:70000") as caught:
+        backend.sync(node, by_key(simple_service(family, 5), bad))
+    assert caught.value.service == bad.key
+    assert backend.read() == render.listing(node, plans)
+    with pytest.raises(SyncError, match="full sync"):
+        backend.sync(node, {})
+
+
+@ipv4_only
+def test_names_stay_text(backend, family):
+    plan = replace(simple_service(family, 1), key=Key('a" -j DROP\n', "\x1b" + "x" * 300))
+    backend.resync(node_plan(family), by_key(plan))
+    assert backend.read() == render.listing(node_plan(family), by_key(plan))
+
+
+@ipv4_only
+@pytest.mark.parametrize("flavor", [IptablesFlavor.LEGACY])
+def test_the_wait_for_the_lock_ends(backend, family, serving, tmp_path, monkeypatch):
+    monkeypatch.setattr(programs, "_LOCK_WAIT_SECONDS", 1)
+    with (tmp_path / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(SyncError, match="xtables lock") as caught:
+            backend.sync(serving[0], by_key(simple_service(family, 3)))
+    assert caught.value.service is None
+
+
+@ipv4_only
+def test_a_missing_optional_match_costs_only_its_feature(
+    backend, family, iptables, monkeypatch, caplog
+):
+    absent = ("recent", "nfacct", "sctp")
+    monkeypatch.setattr(kernel, "has_extension", lambda _f, _l, name: name not in absent)
+    route = forward([Address(nth(PODS[family], 1), 8080)])
+    sticky = service("sticky", frontend(nth(SERVICES[family], 1), route), affinity_seconds=60)
+    sctp = service("sctp", frontend(nth(SERVICES[family], 2), route, protocol=Protocol.SCTP))
+    with caplog.at_level(logging.WARNING):
+        for _ in range(2):
+            backend.probe(node_plan(family))
+            backend.resync(node_plan(family), by_key(sticky, sctp))
+    assert len(caplog.records) == len(absent)
+    assert [served.owner for served in backend.read().frontends.values()] == ["default/sticky:80"]
+    assert not any(f"-m {name}" in iptables("", "-save") for name in absent)
+
+
+def test_looking_creates_no_table(backend, family, flavor, netns):
+    backend.probe(node_plan(family))
+    assert backend.read().frontends == backend.tallies() == {}
+    assert not backend.remove()
+    assert host.dropping_policies(family, flavor) == []
+    host.detect_flavor()
+    assert kernel.legacy_tables(family) == []
+    assert netns.run("nft", "list tables") == ""
+
+
+def test_without_the_programs_only_the_probe_fails(backend, family, flavor, iptables, monkeypatch):
+    iptables("-P INPUT DROP")
+    monkeypatch.setenv("PATH", "")
+    assert host.dropping_policies(family, flavor) == ["INPUT"]
+    assert not backend.remove()
+    with pytest.raises(UnsupportedError, match="install iptables"):
+        backend.probe(node_plan(family))
+
+
+def test_the_flavour_is_kubelets_or_else_where_the_rules_are(family, flavor, iptables, netns):
+    (other,) = set(IptablesFlavor) - {flavor}
+    netns.run(f"iptables-{other}", "-A", "INPUT", "-j", "ACCEPT")
+    assert host.detect_flavor() == (other, "most of the host's rules are there")
+    iptables("-t mangle -N KUBE-IPTABLES-HINT")
+    for _ in range(3):
+        netns.run(f"iptables-{other}", "-A", "INPUT", "-j", "ACCEPT")
+    assert host.detect_flavor() == (flavor, "kubelet's KUBE-IPTABLES-HINT chain is there")
+
+
+def test_both_families_report_their_rules_in_one_registry(flavor, netns):
+    registry = CollectorRegistry()
+    for family, program in zip(Family, ("iptables", "ip6tables"), strict=True):
+        backend, node = IptablesBackend(family, flavor, registry), node_plan(family)
+        backend.resync(node, by_key(simple_service(family, 1)))
+        backend.sync(node, by_key(simple_service(family, 1, endpoints=7)))
+        rules = netns.run(f"{program}-{flavor}", "-t", "nat", "-S").count("\n-A ")
+        name = "kubeproxy_sync_proxy_rules_iptables"
+        labels = {"ip_family": family, "table": "nat"}
+        assert registry.get_sample_value(f"{name}_total", labels) == rules
+        assert registry.get_sample_value(f"{name}_last", labels) == 7
+
+
+def test_many_rules_load_in_a_user_namespace():
+    program = """
+from kproxy.backends.iptables.backend import IptablesBackend, IptablesFlavor
+from tests.iptables_plans import Family, by_key, node_plan, simple_service
+backend = IptablesBackend(Family.IPV6, IptablesFlavor.NFT, None)
+plans = by_key(*(simple_service(Family.IPV6, n, 10) for n in range(200)))
+backend.resync(node_plan(Family.IPV6), plans)
+print(len(backend.read().frontends))
+"""
+    command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", program]
+    assert subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout == "200\n"

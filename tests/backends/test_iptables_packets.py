@@ -1,0 +1,160 @@
+"""State that the kernel keeps between packets, and what a sync may do to it."""
+
+import threading
+from collections import Counter
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from kproxy.backends.base import Tally
+from kproxy.backends.iptables.backend import IptablesBackend
+from kproxy.config.settings import IptablesFlavor
+from kproxy.core.net import Address, Cidr, Family, Protocol, format_ip, parse_ip
+from kproxy.core.plan import Algorithm, Refusal, TrafficPolicy
+from testbed.network import Network
+from testbed.probe import DROPPED, REFUSED, Flow, Target
+from tests.iptables_plans import (
+    EXTERNAL,
+    SERVICES,
+    by_key,
+    forward,
+    frontend,
+    node_plan,
+    nth,
+    service,
+    simple_service,
+)
+
+
+class Node:
+    """node-a, with a back end in place of a proxy."""
+
+    def __init__(self, network, family, flavor):
+        self.network, self.family, self.flavor = network, family, flavor
+        self.ip = nth(SERVICES[family], 1)
+        self.registry = CollectorRegistry()
+
+    def start(self, *plans, **settings):
+        self.plan = node_plan(self.family, **settings)
+        self.backend = IptablesBackend(self.family, self.flavor, self.registry)
+        self.backend.resync(self.plan, by_key(*plans))
+
+    def sync(self, *plans):
+        self.backend.sync(self.plan, by_key(*plans))
+
+    def address(self, host):
+        return parse_ip(self.network[host].addresses[self.family])
+
+    def to(self, *pods, **options):
+        return forward([Address(self.address(pod), 8080) for pod in pods], **options)
+
+    def ask(self, ip=None, port=80, client="pod", protocol="TCP"):
+        target = Target(format_ip(ip or self.ip), port, protocol)
+        with Flow(self.network.echo, self.network[client], target) as flow:
+            return flow.ask()
+
+
+@pytest.fixture(scope="module")
+def shared_network(isolated):
+    with Network() as network:
+        yield network
+
+
+@pytest.fixture(params=[(f, v) for f in Family for v in IptablesFlavor], ids="-".join)
+def node(shared_network, request, monkeypatch, tmp_path):
+    monkeypatch.setenv("XTABLES_LOCKFILE", str(tmp_path / "lock"))
+    with shared_network.node_a.entered():
+        node = Node(shared_network, *request.param)
+        yield node
+        node.backend.remove()
+
+
+def test_a_round_robin_keeps_its_turn_whatever_else_is_used_or_synced(node):
+    route, other_ip = node.to("a1", "a2", "b1"), nth(EXTERNAL[node.family], 1)
+    frontends = frontend(node.ip, route), frontend(other_ip, route)
+    node.start(service("web", *frontends, algorithm=Algorithm.ROUND_ROBIN))
+    outcomes = []
+    for turn in range(9):
+        outcomes.append(node.ask().outcome)
+        node.ask(other_ip)
+        node.sync(simple_service(node.family, 2, endpoints=turn + 1))
+    assert Counter(outcomes) == {"a1": 3, "a2": 3, "b1": 3}
+    assert outcomes == outcomes[:3] * 3
+
+
+def test_affinity_outlasts_syncs_and_restarts_but_not_its_endpoint(node):
+    def web(*pods):
+        # The node port's Local pool keeps a1 in the rules throughout.
+        local = frontend(b"", node.to("a1", policy=TrafficPolicy.LOCAL), port=30080)
+        return service("web", frontend(node.ip, node.to(*pods)), local, affinity_seconds=600)
+
+    def outcomes():
+        return {node.ask().outcome for _ in range(10)}
+
+    node.start(web("a1"))
+    assert outcomes() == {"a1"}
+    node.sync(web("a1", "a2", "a3", "b1"))
+    assert outcomes() == {"a1"}
+    node.sync(web("b1"))
+    assert outcomes() == {"b1"}
+    node.start(web("a1", "a2", "a3", "b1"), masquerade_mark=1)
+    assert outcomes() == {"b1"}
+
+
+def test_only_a_client_sent_to_itself_is_masqueraded(node):
+    node.start(service("web", frontend(node.ip, node.to("a1"))))
+    assert node.ask(client="a1").masqueraded
+    answer = node.ask(client="a2")
+    assert (answer.outcome, answer.masqueraded) == ("a1", False)
+
+
+def test_tallies_are_exact_and_outlast_endpoint_changes(node):
+    ranges = (Cidr.host(node.address("pod")),)
+
+    def web(route):
+        # One number for both ports, so that a packet could be counted for either.
+        port = {"port": 30080, "protocol": Protocol.UDP}
+        guarded = frontend(node.ip, route, source_ranges=ranges, **port)
+        return service("web", guarded, frontend(b"", route, **port))
+
+    def ask(ip=None, client="pod"):
+        return node.ask(ip, 30080, client, "UDP").outcome
+
+    node.start(web(node.to("a1")), service_metrics=True)
+    assert [ask(), ask(), ask(client="a2")] == ["a1", "a1", DROPPED]
+    node.sync(web(Refusal.NO_ENDPOINTS))
+    assert [ask(), ask(node.address("node-a"))] == [REFUSED, REFUSED]
+    node.sync(web(node.to("a2")))
+    assert [ask(), ask(node.address("node-a"), "node-a")] == ["a2", "a2"]
+
+    question = 29 if node.family is Family.IPV4 else 49
+    tallies = node.backend.tallies()
+    for each, connections in zip(web(None).ports[0].frontends, (3, 1), strict=True):
+        counts = {tally: tallies[each.frontend, tally] for tally in Tally}
+        assert counts.pop(Tally.BYTES_FROM_ENDPOINTS) > connections * question
+        assert counts == {
+            Tally.CONNECTIONS: connections,
+            Tally.NO_ENDPOINTS: 1,
+            Tally.NO_LOCAL_ENDPOINT: 0,
+            Tally.SOURCE_RANGE: len(each.source_ranges),
+            Tally.BYTES_TO_ENDPOINTS: connections * question,
+        }
+
+
+def test_no_connection_is_lost_to_restarts_with_other_settings(node):
+    def web(number):
+        route = node.to(*["a1", "a2", "b1"][number % 3 :], masquerade=number % 2 == 0)
+        return service("web", frontend(node.ip, route), affinity_seconds=number % 2 * 60)
+
+    def restart():
+        for number in range(1, 7):
+            node.start(web(number), service_metrics=number % 3 == 0, pods=None)
+
+    node.start(web(0))
+    restarts = threading.Thread(target=restart)
+    restarts.start()
+    outcomes = Counter()
+    while restarts.is_alive():
+        outcomes[node.ask().outcome] += 1
+    assert outcomes
+    assert outcomes.keys() <= {"a1", "a2", "b1"}

@@ -1,0 +1,108 @@
+"""Finding kube-proxy, and removing what it left."""
+
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from kproxy.backends import kube_proxy
+
+KEPT = """*mangle
+:KUBE-IPTABLES-HINT -
+COMMIT
+*filter
+:KUBE-FIREWALL -
+:KUBE-KUBELET-CANARY -
+-A INPUT -j KUBE-FIREWALL
+COMMIT
+*nat
+:KUBE-MARK-MASQ -
+:CNI-HOSTPORT -
+-A KUBE-MARK-MASQ -j MARK --set-xmark 0x4000/0x4000
+-A CNI-HOSTPORT -j KUBE-MARK-MASQ
+-A OUTPUT -j CNI-HOSTPORT
+COMMIT
+"""
+LEFT = """*mangle
+:KUBE-PROXY-CANARY -
+COMMIT
+*filter
+:KUBE-SERVICES -
+:KUBE-FORWARD -
+-I FORWARD -m comment --comment "kubernetes forwarding rules" -j KUBE-FORWARD
+COMMIT
+*nat
+:KUBE-SERVICES -
+:KUBE-SVC-A -
+:KUBE-SEP-A -
+-I OUTPUT -m comment --comment "kubernetes service portals" -j KUBE-SERVICES
+-A KUBE-SERVICES -j KUBE-SVC-A
+-A KUBE-SVC-A -j KUBE-SEP-A
+-A KUBE-SEP-A -j KUBE-MARK-MASQ
+COMMIT
+"""
+LISTEN = "import socket; s = socket.create_server(('127.0.0.1', 10249)); print(flush=True); input()"
+
+
+@pytest.fixture(autouse=True)
+def inside(netns):
+    with netns.entered():
+        yield
+
+
+@contextmanager
+def running(*command):
+    """A program that prints a line once it is ready, and ends after reading another."""
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        yield
+        process.stdin.write(b"\n")
+
+
+@pytest.mark.parametrize("flavor", ["nft", "legacy"])
+@pytest.mark.parametrize(("family", "name"), [("IPv4", "iptables"), ("IPv6", "ip6tables")])
+def test_its_chains_go_and_everyone_elses_stay(netns, family, name, flavor):
+    def rules():
+        return [netns.run(f"{name}-{flavor}", "-S", "-t", t) for t in ("mangle", "filter", "nat")]
+
+    netns.run(f"{name}-{flavor}-restore", "-w", "--noflush", input=KEPT)
+    before = rules()
+    assert kube_proxy.leftovers() == []
+    netns.run(f"{name}-{flavor}-restore", "-w", "--noflush", input=LEFT)
+    assert kube_proxy.leftovers() == [f"{family} iptables chains ({flavor})"]
+    kube_proxy.remove_leftovers()
+    assert rules() == before
+    assert kube_proxy.leftovers() == []
+
+
+def test_its_nftables_tables_go_without_any_program(netns, monkeypatch):
+    netns.run("nft", "add table ip kube-proxy; add table ip6 kube-proxy; add table ip theirs")
+    netns.run("nft", "add chain ip kube-proxy output { type nat hook output priority -100; }")
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "")
+        assert kube_proxy.leftovers() == ["IPv4 nftables table", "IPv6 nftables table"]
+        kube_proxy.remove_leftovers()
+    assert netns.run("nft", "list tables") == "table ip theirs\n"
+
+
+def test_a_program_of_that_name_counts_only_in_this_namespace(tmp_path):
+    program = shutil.copy("/bin/sh", tmp_path / "kube-proxy")
+    with running("unshare", "--net", program, "-c", "echo; read line"):
+        assert not kube_proxy.is_running()
+    with running(program, "-c", "echo; read line"):
+        assert kube_proxy.is_running()
+
+
+def test_an_unknown_listener_on_its_port_counts():
+    with running(sys.executable, "-c", LISTEN):
+        assert kube_proxy.is_running()
+
+
+def test_kproxys_own_listeners_do_not_count_under_any_name(tmp_path):
+    script = tmp_path / "kube-proxy"
+    script.write_text(LISTEN)
+    with socket.create_server(("127.0.0.1", 10256)), running(sys.executable, script):
+        assert not kube_proxy.is_running()
