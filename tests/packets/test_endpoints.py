@@ -55,6 +55,17 @@ def test_one_address_in_two_slices_serves_both_ports(cluster):
     assert {answer.server.port for answer in cluster.answers("pod", web.cluster_ip)} == {8080, 8081}
 
 
+@pytest.mark.differs("it keeps either one, so the old pod can hide the new")
+def test_a_ready_pod_wins_over_a_terminating_one_with_the_same_address(cluster):
+    old = Endpoint("a1", ready=False, serving=False, terminating=True)
+    with cluster.batch():
+        webs = [cluster.service() for _ in range(12)]
+        for web, (first, second) in zip(webs, [(old, "a1"), ("a1", old)] * 6, strict=True):
+            web.set_endpoints(first)
+            web.set_endpoints(second, slice="second")
+    cluster.expect("pod", [web.cluster_ip for web in webs], {"a1"})
+
+
 def test_a_slice_may_come_before_its_service(cluster, family):
     endpoints = [objects.endpoint(cluster.address("a1"))]
     early = objects.endpoint_slice("early", "late", family, [port(8080)], endpoints)
