@@ -51,10 +51,11 @@ def plan_node(
 ) -> NodePlan:
     ips = (policy.bind_address, *node.ips)
     primary_ip = next((ip for ip in ips if ip and Family.of(ip) is family), None)
+    cidrs = policy.node_port_addresses
     if policy.node_ports_on_primary:
-        ranges: tuple[Cidr, ...] = (Cidr.host(primary_ip),) if primary_ip else ()
-    else:
-        ranges = tuple(r for r in ranges_of(family, policy.node_port_addresses) if r.length)
+        # A family in which the node has no IP is left open, as kube-proxy leaves it.
+        cidrs = (*cidrs, Cidr.host(primary_ip)) if primary_ip else ()
+    ranges = tuple(cidr for cidr in ranges_of(family, cidrs) if cidr.length)
     loopback = LOOPBACK[Family.IPV4]
     covers_loopback = not ranges or any(r.ip in loopback or loopback.ip in r for r in ranges)
     return NodePlan(

@@ -27,7 +27,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     pod_interface: str = ""
     masquerade_all: bool = False
     masquerade_bit: int = 14
-    # NodePorts answer on the node's primary IPs, or else on its addresses in these ranges.
+    # NodePorts answer on the node's primary IPs, and on its addresses in these ranges.
     node_ports_on_primary: bool = False
     node_port_addresses: tuple[Cidr, ...] = ()
     localhost_node_ports: bool = False
