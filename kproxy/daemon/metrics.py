@@ -16,7 +16,7 @@ from kproxy.daemon.programmer import Synced
 
 _RULES = "kubeproxy_sync_proxy_rules"
 _DOUBLING = [0.001 * 2**power for power in range(15)]
-_PROGRAMMING = [0.25, 0.5, *range(1, 60), *range(60, 120, 5), *range(120, 301, 30)]
+_PROGRAMMING = [0, 0.25, 0.5, *range(1, 60), *range(60, 120, 5), *range(120, 301, 30)]
 _BY_FAMILY = ("ip_family",)
 
 

@@ -1,6 +1,7 @@
 """The metrics port: /metrics, and the pages that kube-proxy serves beside it."""
 
 import asyncio
+import re
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -9,6 +10,7 @@ from kproxy.config.settings import Mode
 from kproxy.daemon import http
 
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
+_WHOLE_BOUND = re.compile(rb'(le="\d+)\.0"')
 
 
 class StatusPages:
@@ -25,7 +27,7 @@ class StatusPages:
                 async with self._one_scrape:
                     if request.transport is None:
                         return http.respond_text("the client has gone", 503)
-                    page = await asyncio.to_thread(generate_latest, self._registry)
+                    page = await asyncio.to_thread(self._scrape)
                 return http.respond(page, _EXPOSITION)
             case "/metrics/slis":
                 started = self._process.restricted_registry(["process_start_time_seconds"])
@@ -37,3 +39,7 @@ class StatusPages:
             case "/configz":
                 return http.respond(self._configz, "application/json")
         return http.not_found()
+
+    def _scrape(self) -> bytes:
+        # To Prometheus 2 a bucket bound is text, and queries written for kube-proxy say le="1".
+        return _WHOLE_BOUND.sub(rb'\1"', generate_latest(self._registry))

@@ -1,0 +1,61 @@
+"""Dashboards and alerts that were written for kube-proxy find the same series."""
+
+from datetime import UTC, datetime
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from testbed import objects, wait
+from testbed.cluster import Cluster
+from testbed.proxy import Implementation, Setup
+
+SHARED = ("kubeproxy_", "rest_client_", "process_")
+# These describe the insides of Go's client and runtime. docs/compatibility.md lists them.
+LEFT_OUT = (
+    "rest_client_exec_plugin_",
+    "rest_client_transport_",
+    "process_network_",
+    "process_virtual_memory_max_bytes",
+)
+LAST_TO_APPEAR = {
+    "kubeproxy_conntrack_reconciler_sync_duration_seconds",
+    "kubeproxy_network_programming_duration_seconds",
+}
+
+
+def shapes(proxy):
+    """Each family's type, label names and buckets."""
+    return {
+        family.name: (
+            family.type,
+            {name for sample in family.samples for name in sample.labels},
+            {sample.labels["le"] for sample in family.samples if "le" in sample.labels},
+        )
+        for family in text_string_to_metric_families(proxy.metrics().text)
+        if family.name.startswith(SHARED) and not family.name.startswith(LEFT_OUT)
+    }
+
+
+def exercised(control_plane, implementation, setup, folder):
+    with Cluster(control_plane, implementation, setup, folder / implementation) as cluster:
+        dns = cluster.service("a1", protocol="UDP")
+        assert cluster.flow("pod", dns.cluster_ip).outcome() == "a1"
+        changed = objects.endpoint_slice(f"{dns.name}-main-ipv4", dns.name, cluster.family, [], [])
+        now = datetime.now(UTC).isoformat()
+        changed["metadata"]["annotations"] = {
+            "endpoints.kubernetes.io/last-change-trigger-time": now
+        }
+        cluster.api.replace(changed)
+        cluster.proxy.health("/healthz")
+        cluster.proxy.health("/livez")
+        wait.eventually(lambda: LAST_TO_APPEAR - shapes(cluster.proxy).keys(), set())
+        return shapes(cluster.proxy)
+
+
+@pytest.mark.parametrize("mode", [Setup.NFTABLES, Setup.IPTABLES_NFT])
+def test_every_metric_family_of_kube_proxy_has_its_twin(control_plane, mode, tmp_path):
+    theirs = exercised(control_plane, Implementation.KUBE_PROXY, mode, tmp_path)
+    ours = exercised(control_plane, Implementation.KPROXY, mode, tmp_path)
+    assert {name: ours.get(name) for name in theirs} == theirs
+    # kube-proxy shows a labelled counter only once it has counted something.
+    assert all(name.endswith(("_failures", "_entries")) for name in ours.keys() - theirs.keys())
