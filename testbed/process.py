@@ -48,7 +48,11 @@ class Process:
             self.check_running()
             return condition()
 
-        wait.until(holds, what, timeout=timeout)
+        try:
+            wait.until(holds, what, timeout=timeout)
+        except TimeoutError as error:
+            error.add_note(f"{self._log.name} ends:\n{self.output()[-4000:]}")
+            raise
 
     def send_signal(self, number: int) -> None:
         self._popen.send_signal(number)
