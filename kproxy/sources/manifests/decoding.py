@@ -1,9 +1,11 @@
 """One file's bytes to the objects in it."""
 
+import difflib
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import msgspec
@@ -92,12 +94,20 @@ def _from_value(value: Any, at: Field, implied_kind: str = "") -> Iterator[ApiOb
 def _kind(name: str, api_version: str) -> _Kind | None:
     if not name:
         raise FieldError(("kind",), "is required; is this a Kubernetes manifest?")
-    kind, group = _KINDS.get(name.lower()), api_version.rpartition("/")[0]
+    kind, group = _nearest_kind(name[:100]), api_version.rpartition("/")[0]
     if kind is None or group not in ("", _GROUPS[kind]):
         return None
     if name != kind.kind:
-        raise FieldError(("kind",), f"write {kind.kind}, not {name}")
+        raise FieldError(("kind",), f"write {kind.kind}, not {name!r}")
     return kind
+
+
+@lru_cache
+def _nearest_kind(name: str) -> _Kind | None:
+    """A misspelt kind must not pass for one that is skipped."""
+    plain = unicodedata.normalize("NFKC", name).strip().lower()
+    close = difflib.get_close_matches(plain, _KINDS, n=1, cutoff=0.85)
+    return _KINDS[close[0]] if close else None
 
 
 def _finish(obj: ApiObject | Endpoints) -> Iterator[ApiObject]:

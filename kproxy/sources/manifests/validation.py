@@ -3,6 +3,7 @@
 What older releases let through, such as leading zeros or an address of the other family, passes.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeAlias
 
@@ -20,6 +21,7 @@ from kproxy.sources.manifests.legacy import Endpoints
 
 Field: TypeAlias = tuple[str | int, ...]
 
+_NAME = re.compile("[a-z0-9.-]{0,253}")
 _SERVICE_TYPES = ("ClusterIP", "NodePort", "LoadBalancer", "ExternalName")
 _POLICIES = ("Cluster", "Local")
 
@@ -35,8 +37,9 @@ def validate(obj: ApiObject | Endpoints) -> None:
     if not obj.metadata.name:
         raise FieldError(("metadata", "name"), "is required")
     for field, text in (("name", obj.metadata.name), ("namespace", obj.metadata.namespace)):
-        if len(text) > 253 or not text.isprintable() or any(c in text for c in "/% "):
-            raise FieldError(("metadata", field), f"{text!r:.80} is not a valid name")
+        if not _NAME.fullmatch(text):
+            cause = f"{text!r:.80} is not a valid name; use up to 253 of a-z, 0-9, - and ."
+            raise FieldError(("metadata", field), cause)
     match obj:
         case Service():
             _service(obj)

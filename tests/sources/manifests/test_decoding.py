@@ -46,7 +46,9 @@ def test_the_api_defaults_are_applied():
 
 def test_other_kinds_and_other_groups_are_skipped():
     knative = "apiVersion: serving.knative.dev/v1\nkind: Service\nspec: {ports: 1}"
-    text = f"kind: Namespace\n---\napiVersion: apps/v1\nkind: Deployment\n---\n{knative}\n---\n"
+    text = (
+        f"kind: ServiceAccount\n---\napiVersion: apps/v1\nkind: Deployment\n---\n{knative}\n---\n"
+    )
     assert decode(text + SERVICE) == decode(SERVICE)
 
 
@@ -121,7 +123,8 @@ status: {{loadBalancer: {{ingress: [{{ip: 192.0.2.010}}, {{ip: "fd00::192.0.2.1"
         ("clusterIP", "clusterIp", "6: spec.clusterIp: unknown field; write clusterIP"),
         ("name: web\n", "name: no\n", "4: metadata.name: expected text, got true or false; put"),
         ("name: web\n", 'name: "a\\nb"\n', "4: metadata.name: 'a\\nb' is not a valid name"),
-        ("kind: Service", "kind: service", "2: kind: write Service, not service"),
+        ("kind: Service", "kind: service", "2: kind: write Service, not 'service'"),
+        ("kind: Service", "kind: Servcie", "2: kind: write Service, not 'Servcie'"),
         ("kind: Service", "", "1: kind: is required"),
         ("10.244.1.5", "'fd00::1'", "16: endpoints[0].addresses[0]: 'fd00::1' is not an IPv4"),
         ("addressType: IPv4", "", "10: addressType: '' is not one of IPv4, IPv6"),
