@@ -33,18 +33,19 @@ class Pacer:
 
 
 class RepairLimiter:
-    """Repairs go at once, until they come so often that another program must be undoing them."""
+    """Repairs go at once, until they come so often that another program must be undoing them.
+
+    Only recent ones count, so a firewall that reloads now and then never makes a repair wait.
+    """
 
     _FREE = 3
-    _CALM_SECONDS = 30.0
+    _WINDOW_SECONDS = 30.0
     _MAX_DELAY = 10.0
 
     def __init__(self) -> None:
-        self._last = float("-inf")
-        self._count = 0
+        self._recent: list[float] = []
 
     def delay(self, now: float) -> float:
-        self._count = self._count + 1 if now - self._last < self._CALM_SECONDS else 1
-        self._last = now
-        excess = self._count - self._FREE
-        return min(0.25 * 2.0 ** min(excess, 10), self._MAX_DELAY) if excess > 0 else 0
+        self._recent = [*(t for t in self._recent if now - t < self._WINDOW_SECONDS), now]
+        excess = len(self._recent) - self._FREE
+        return min(0.25 * 2.0**excess, self._MAX_DELAY) if excess > 0 else 0

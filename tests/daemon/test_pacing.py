@@ -42,3 +42,8 @@ def test_repairs_slow_down_in_a_fight_and_recover_after_it():
     limiter = RepairLimiter()
     assert [limiter.delay(now) for now in range(10)] == [0, 0, 0, 0.5, 1, 2, 4, 8, 10, 10]
     assert limiter.delay(100) == 0
+
+
+def test_a_flush_every_so_often_is_always_repaired_at_once():
+    limiter = RepairLimiter()
+    assert {limiter.delay(now) for now in range(0, 600, 12)} == {0}
