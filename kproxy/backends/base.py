@@ -1,6 +1,7 @@
 """What every back end offers. One instance serves one IP family."""
 
 import enum
+import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Protocol
 
@@ -8,6 +9,8 @@ from kproxy.core.net import Address
 from kproxy.core.objects import Key
 from kproxy.core.plan import Changes, Frontend, NodePlan, ServicePlan
 from kproxy.errors import KproxyError
+
+_NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9/.-]")
 
 
 class UnsupportedError(KproxyError):
@@ -55,8 +58,7 @@ class Listing(NamedTuple):
 
 def owner_label(service: Key, port: int) -> str:
     """Name a Service port in a rule's comment: at most 128 bytes, none of them syntax."""
-    name = "".join(c if c.isascii() and (c.isalnum() or c in "/.-") else "_" for c in str(service))
-    return f"{name[:120]}:{port}"
+    return f"{_NOT_IN_NAMES.sub(_, str(service)):.120}:{port}"
 
 
 class Backend(Protocol):

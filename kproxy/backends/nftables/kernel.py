@@ -7,6 +7,7 @@ other programs' tables on the way. These messages touch only the table that they
 import errno
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from kproxy.backends.nftables.layout import Elements, Jump, Value
@@ -51,7 +52,7 @@ _ELEMENTS_PER_MESSAGE = 250
 _BEGIN, _END = (
     netlink.message(kind, 0, 0, resource=_SUBSYSTEM) for kind in (_BATCH_BEGIN, _BATCH_END)
 )
-_HEADERS = struct.Struct("=HHHH")
+_HEADER, _HEADERS = struct.Struct("=HH"), struct.Struct("=HHHH")
 
 
 class StoredChain(NamedTuple):
@@ -218,16 +219,18 @@ def _chunks(keys: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
 
 def _element(key: bytes, value: Value) -> bytes:
     if isinstance(value, Jump):
-        verdict = nested(
-            _VERDICT, attribute(_VERDICT_CODE, _JUMP), string(_VERDICT_CHAIN, value.chain)
-        )
         comment = value.comment.encode() + b"\0"
-        data = nested(_DATA, verdict) + attribute(
-            _USER_DATA, bytes((_COMMENT, len(comment))) + comment
-        )
+        data = _jump(value.chain) + attribute(_USER_DATA, bytes((_COMMENT, len(comment))) + comment)
     else:
         data = _plain(_DATA, value) if value else b""
-    return attribute(_LIST_ITEM | netlink.NESTED, _plain(_KEY, key) + data)
+    body = _plain(_KEY, key) + data
+    return _HEADER.pack(len(body) + 4, _LIST_ITEM | netlink.NESTED) + body
+
+
+@lru_cache(maxsize=4096)
+def _jump(chain: str) -> bytes:
+    verdict = nested(_VERDICT, attribute(_VERDICT_CODE, _JUMP), string(_VERDICT_CHAIN, chain))
+    return nested(_DATA, verdict)
 
 
 def _plain(kind: int, value: bytes) -> bytes:
