@@ -81,6 +81,11 @@ class IptablesBackend:
         if self._synced is None:
             raise SyncError("the rules in the kernel are unknown until a full sync succeeds")
         (ruleset, drift), self._synced = self._synced, None
+        if node != ruleset.node:
+            # This is rare, and may change any chain or hook.
+            plans = {key: plan for key, plan in {**ruleset.plans, **changes}.items() if plan}
+            self.resync(node, plans)
+            return
         before, after = change = ruleset.update(changes)
         self._write(ruleset, drift, change, layout.no_chains())
         for table in layout.TABLES:

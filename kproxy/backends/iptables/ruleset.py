@@ -24,20 +24,20 @@ class Change(NamedTuple):
 
 class Ruleset:
     def __init__(self, node: NodePlan, host: Host) -> None:
-        self._node, self._host = node, host
-        self._plans: dict[Key, ServicePlan] = {}
+        self.node, self._host = node, host
+        self.plans: dict[Key, ServicePlan] = {}
         self._buckets: dict[str, dict[_Place, Rules]] = {}
 
     def fill(self, plans: Mapping[Key, ServicePlan]) -> Tables:
         """Add the first Services, and return every chain."""
         tables = self.update({key: plans[key] for key in sorted(plans)}).after
-        for tree in skeleton.trees(self._node):
+        for tree in skeleton.trees(self.node):
             chains, root = tables[tree.table], {tree.root: self._bucket(tree, tree.root)}
             if tree.root not in chains:
                 # An empty tree goes first, as others may lead to it, unless it leads on itself.
                 tables[tree.table] = chains | root if tree.otherwise else root | chains
-        tables["nat"] = skeleton.masquerading(self._node, self._host) | tables["nat"]
-        entrances = skeleton.entrances(self._node, self._host)
+        tables["nat"] = skeleton.masquerading(self.node, self._host) | tables["nat"]
+        entrances = skeleton.entrances(self.node, self._host)
         return {table: tables[table] | entrances[table] for table in layout.TABLES}
 
     def update(self, changes: Changes) -> Change:
@@ -45,10 +45,10 @@ class Ruleset:
         old_entries: set[Entry] = set()
         new_entries: set[Entry] = set()
         for key, plan in changes.items():
-            if old := self._plans.pop(key, None):
+            if old := self.plans.pop(key, None):
                 old_entries |= self._render(old, before)
             if plan:
-                self._plans[key] = plan
+                self.plans[key] = plan
                 new_entries |= self._render(plan, after)
 
         moved = old_entries ^ new_entries
@@ -68,14 +68,14 @@ class Ruleset:
             if rule in rules and not isinstance(place, str):
                 return place[1]
         if chain.startswith(layout.SERVICE_CHAINS):
-            for key, plan in self._plans.items():
-                tables = ServiceRules(self._node, self._host, plan).tables
+            for key, plan in self.plans.items():
+                tables = ServiceRules(self.node, self._host, plan).tables
                 if any(chain in chains for chains in tables.values()):
                     return key
         return None
 
     def _render(self, plan: ServicePlan, into: Tables) -> set[Entry]:
-        service = ServiceRules(self._node, self._host, plan)
+        service = ServiceRules(self.node, self._host, plan)
         for table, chains in service.tables.items():
             into[table] |= chains
         return service.entries
