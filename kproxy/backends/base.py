@@ -58,7 +58,7 @@ class Listing(NamedTuple):
 
 def owner_label(service: Key, port: int) -> str:
     """Name a Service port in a rule's comment: at most 128 bytes, none of them syntax."""
-    return f"{_NOT_IN_NAMES.sub(_, str(service)):.120}:{port}"
+    return f"{_NOT_IN_NAMES.sub('_', str(service)):.120}:{port}"
 
 
 class Backend(Protocol):
