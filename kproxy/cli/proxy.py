@@ -27,6 +27,10 @@ def run(flags: Values) -> None:
 
     if path := flags["--write-config-to"]:
         _write_config(values, path)
+    elif folder := flags["--discover-to"]:
+        from kproxy.cli import discovery
+
+        discovery.run(values, folder)
     elif sys.platform != "linux":
         raise KproxyError("the proxy programs the Linux kernel, so it runs only on Linux")
     elif flags["--cleanup"]:

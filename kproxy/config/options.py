@@ -71,6 +71,9 @@ ACTIONS = (
     Option("cleanup", "", BOOL, False, "remove the rules of every mode"),
     Option("init-only", "", BOOL, False, "set the sysctls, the one step that needs full root"),
     Option("write-config-to", "", PATH, "", f"write these settings as a {KIND} file"),
+    Option("discover-to", "", PATH, "",
+           "write these settings to config.conf in this folder, adding the API server's address "
+           "and the pod network as kubelet and kubeadm know them"),
     Option("version", "", kinds.VERSION, "false", "print the version"),
     Option("help", "", BOOL, False, "print this help", short="h"),
 )

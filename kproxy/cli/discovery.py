@@ -1,0 +1,114 @@
+"""`kproxy --discover-to`: the two files that kubeadm would have written for kube-proxy.
+
+A pod cannot use the `kubernetes` Service before the proxy serves it, so the API server's address
+has to come from the node. Only the address is passed on, never kubelet's credentials.
+"""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from kproxy.config import export, kinds
+from kproxy.config.settings import ClientConnection
+from kproxy.config.values import Given, Values
+from kproxy.core.policy import DetectLocalMode
+from kproxy.documents import read_documents
+from kproxy.errors import KproxyError
+from kproxy.sources.api import kubeconfig
+
+log = logging.getLogger(__name__)
+
+KUBELET_KUBECONFIG = Path("/etc/kubernetes/kubelet.conf")
+# Where the pod mounts the ConfigMap kubeadm-config.
+CLUSTER_CONFIGURATION = Path("/etc/kubeadm/ClusterConfiguration")
+
+_KUBECONFIG = "clientConnection.kubeconfig"
+
+
+class _Networking(msgspec.Struct, rename="camel"):
+    pod_subnet: str | None = None
+
+
+class _ClusterConfiguration(msgspec.Struct):
+    networking: _Networking | None = None
+
+
+def run(values: Values, folder: Path) -> None:
+    """Write the settings to config.conf, with what they leave open filled in."""
+    if not values[_KUBECONFIG]:
+        path = folder.absolute() / "kubeconfig.conf"
+        _write(path, _pod_kubeconfig(_api_server(values["--master"])))
+        values.given[_KUBECONFIG] = Given(str(path), "--discover-to")
+    detector = values["detectLocalMode"] or DetectLocalMode.CLUSTER_CIDR
+    if detector is DetectLocalMode.CLUSTER_CIDR and not values["clusterCIDR"]:
+        values.given["clusterCIDR"] = Given(_pod_network(), str(CLUSTER_CONFIGURATION))
+    _write(folder / "config.conf", export.config_file(values))
+
+
+def _api_server(master: str) -> str:
+    if master:
+        return kubeconfig.find(ClientConnection(master=master))[0].server
+    try:
+        cluster, _ = kubeconfig.find(ClientConnection(kubeconfig=KUBELET_KUBECONFIG))
+    except KproxyError as error:
+        cause = str(error).partition("; ")[0]  # without its advice, which is about --kubeconfig
+        raise KproxyError(
+            f"cannot find the API server's address: {cause}; give https://HOST:PORT as apiServer "
+            "in the ConfigMap kube-system/kproxy, or as --master"
+        ) from None
+    log.info("the API server is at %s, according to %s", cluster.server, KUBELET_KUBECONFIG)
+    return cluster.server
+
+
+def _pod_network() -> str:
+    try:
+        subnet = _pod_subnet()
+    except (OSError, KproxyError, msgspec.ValidationError) as error:
+        raise KproxyError(
+            f"cannot find the pod network in {CLUSTER_CONFIGURATION}: {error}; set clusterCIDR"
+        ) from None
+    if subnet:
+        log.info("the pod network is %s, according to kubeadm-config", subnet)
+    else:
+        log.warning(
+            "kubeadm-config names no pod network, so traffic from pods cannot be told from the "
+            "rest; set clusterCIDR or detectLocalMode"
+        )
+    return subnet
+
+
+def _pod_subnet() -> str:
+    if not CLUSTER_CONFIGURATION.exists():
+        return ""
+    data = CLUSTER_CONFIGURATION.read_bytes()
+    document = next(read_documents(data, CLUSTER_CONFIGURATION.name), None)
+    networking = document and msgspec.convert(document.value, _ClusterConfiguration).networking
+    subnet = (networking and networking.pod_subnet) or ""
+    try:
+        kinds.CIDR_PAIR.parse(subnet)
+    except ValueError:
+        raise KproxyError(kinds.CIDR_PAIR.refusal("networking.podSubnet", subnet)) from None
+    return subnet
+
+
+def _pod_kubeconfig(server: str) -> dict[str, Any]:
+    account = kubeconfig.SERVICE_ACCOUNT
+    cluster = {"server": server, "certificate-authority": str(account / "ca.crt")}
+    return {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "kproxy", "cluster": cluster}],
+        "users": [{"name": "kproxy", "user": {"tokenFile": str(account / "token")}}],
+        "contexts": [{"name": "kproxy", "context": {"cluster": "kproxy", "user": "kproxy"}}],
+        "current-context": "kproxy",
+    }
+
+
+def _write(path: Path, document: dict[str, Any]) -> None:
+    try:
+        path.write_text(yaml.safe_dump(document))
+    except OSError as error:
+        raise KproxyError(f"cannot write {path}: {error.strerror}") from None
