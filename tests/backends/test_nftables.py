@@ -1,0 +1,84 @@
+"""What is particular to nftables. test_histories.py has what every back end must do."""
+
+import subprocess
+import sys
+
+import pytest
+
+from kproxy.backends.nftables.backend import NftablesBackend, Session
+from kproxy.backends.nftables.kernel import Kernel
+from kproxy.core.net import Family
+from kproxy.core.planner import Planner
+from kproxy.host import netlink
+from tests.histories import History
+
+SYNC_AND_READ = """
+from tests.backends.test_nftables import synced
+backend, _ = synced(seed=3)
+print(len(backend.read().frontends))
+"""
+
+
+def synced(seed):
+    history = History(seed, Family.IPV4)
+    planner, backend = Planner(history.policy), NftablesBackend(Family.IPV4, Session())
+    batch = history.batch()
+    backend.probe(batch.node)
+    backend.resync(batch.node, planner.apply(batch))
+    for _ in range(15):
+        batch = history.batch()
+        backend.sync(batch.node, planner.apply(batch))
+    return backend, history
+
+
+def add_set_as_later_nft_does(netns):
+    """nft 1.1.3 stores this for `type ipv4_addr`, and 1.0.6 crashes on reading it."""
+    netns.run("nft", "add table ip other")
+    body = b"".join(
+        [
+            netlink.string(1, "other"),
+            netlink.string(2, "addresses"),
+            netlink.attribute(4, (7).to_bytes(4)),  # key type
+            netlink.attribute(5, (4).to_bytes(4)),  # key length
+            netlink.attribute(10, (1).to_bytes(4)),  # ID
+            netlink.attribute(13, bytes.fromhex("00040200000003080004040000000100")),
+        ]
+    )
+    with netns.entered():
+        Kernel().commit([netlink.message(10 << 8 | 9, netlink.CREATE, 2, body)])
+
+
+def test_a_table_that_crashes_older_nft_is_never_read(netns, pytestconfig):
+    add_set_as_later_nft_does(netns)
+    with netns.entered():
+        command = [sys.executable, "-c", SYNC_AND_READ]
+        output = subprocess.check_output(command, cwd=pytestconfig.rootpath)
+    assert int(output) > 0
+
+
+def names(netns):
+    listed = netns.run("nft", "--terse", "list", "table", "ip", "kproxy").splitlines()
+    return {line for line in listed if line.startswith(("\tchain", "\tset", "\tmap"))}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_two_rounds_of_tidying_leave_what_a_fresh_start_writes(netns, seed):
+    with netns.entered():
+        backend, history = synced(seed)
+        untidy = names(netns)
+        backend.tidy()
+        assert names(netns) == untidy
+        backend.tidy()
+        tidy = names(netns)
+        backend.remove()
+        backend.resync(*history.fresh_start())
+    assert untidy > tidy == names(netns)
+
+
+def test_an_audit_of_untouched_rules_finds_nothing(netns):
+    with netns.entered():
+        backend, _ = synced(seed=1)
+        assert list(backend.audit()) == []
+        netns.run("nft", "add table ip other")
+        assert not backend.flushed()
+        assert set(backend.audit()) == {None}
