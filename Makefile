@@ -1,12 +1,13 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?=
+BENCH_FLAGS ?=
 
 BIN := .venv/bin
 PACKAGES := conntrack git iproute2 iptables nftables openssl python3-nftables python3-venv util-linux
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command 'make lock' pyproject.toml
 
-.PHONY: test lint parity setup packages lock
+.PHONY: test demo bench lint parity setup packages lock
 
 test: lint
 	$(BIN)/pytest $(PYTEST_FLAGS)
@@ -20,6 +21,12 @@ lint: setup
 parity: setup
 	$(BIN)/pytest tests/packets --implementation=kube-proxy --proxy-setup=nftables \
 		--proxy-setup=iptables-nft --proxy-setup=iptables-legacy $(PYTEST_FLAGS)
+
+demo: setup
+	@$(BIN)/python -m demo
+
+bench: setup
+	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
 
 setup: packages .venv/installed
 

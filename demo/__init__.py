@@ -1,0 +1,1 @@
+"""`make demo`: kproxy at work in throwaway namespaces, with no cluster."""
