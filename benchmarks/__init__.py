@@ -1,0 +1,1 @@
+"""Benchmarks beside the real kube-proxy. docs/performance.md defines the figures."""
