@@ -1,11 +1,14 @@
 """The entry point. What a command needs is imported when it runs, so that --help is quick."""
 
+import difflib
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from kproxy import __version__, logs
+from kproxy.cli import subcommand
+from kproxy.cli.commands import COMMANDS, ERROR_STATUS
 from kproxy.cli.usage import usage
 from kproxy.config.flags import parse_flags
 from kproxy.config.kinds import quote
@@ -13,12 +16,14 @@ from kproxy.errors import KproxyError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    command = argv[0] if argv and argv[0] in COMMANDS else None
     try:
-        status = _dispatch(sys.argv[1:] if argv is None else argv)
+        status = subcommand.run(command, argv[1:]) if command else _dispatch(argv)
         sys.stdout.flush()
     except KproxyError as error:
         print(f"kproxy: {logs.escape(str(error))}", file=sys.stderr)
-        return 1
+        return ERROR_STATUS if command else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
@@ -33,9 +38,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     if flags["--help"]:
         print(usage())
     elif arguments:
-        is_boolean = arguments[0].lower() in ("true", "false")
-        advice = f"write a boolean flag as --flag={arguments[0]}" if is_boolean else "see --help"
-        raise KproxyError(f"unexpected argument {quote(arguments[0])}; {advice}")
+        raise KproxyError(f"unexpected argument {quote(arguments[0])}; {_advice(arguments[0])}")
     elif flags["--version"] in ("true", "raw"):
         print(f"kproxy {__version__}")
     else:
@@ -43,3 +46,11 @@ def _dispatch(argv: Sequence[str]) -> int:
 
         proxy.run(flags)
     return 0
+
+
+def _advice(argument: str) -> str:
+    if argument.lower() in ("true", "false"):
+        return f"write a boolean flag as --flag={argument}"
+    if close := difflib.get_close_matches(argument, COMMANDS, n=1):
+        return f"did you mean `kproxy {close[0]} [flags]`?"
+    return "see --help"

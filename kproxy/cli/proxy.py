@@ -33,6 +33,12 @@ def run(flags: Values) -> None:
         discovery.run(values, folder)
     elif sys.platform != "linux":
         raise KproxyError("the proxy programs the Linux kernel, so it runs only on Linux")
+    elif flags["--dry-run"]:
+        if flags["--cleanup"] or flags["--init-only"]:
+            raise KproxyError("--dry-run cannot be combined with --cleanup or --init-only")
+        from kproxy.cli import dry_run
+
+        dry_run.run(flags)
     elif flags["--cleanup"]:
         from kproxy.cli import cleanup
 

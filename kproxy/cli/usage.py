@@ -4,11 +4,13 @@ import shutil
 import textwrap
 from collections.abc import Iterable
 
+from kproxy.cli.commands import COMMANDS
 from kproxy.config import options
 from kproxy.config.options import Option
 
 _INTRODUCTION = """\
 Usage: kproxy [flags]
+       kproxy COMMAND [flags]
 
 Sends traffic for Kubernetes Services to their endpoints, in place of kube-proxy.
 It takes all of kube-proxy's flags and its config file."""
@@ -18,8 +20,13 @@ _HELP_COLUMN = 32
 
 def usage() -> str:
     accepted = ", ".join(f"--{option.flag}" for option in options.WITHOUT_EFFECT if option.flag)
+    commands = (
+        f"  {name} {command.arguments}".ljust(_HELP_COLUMN) + command.summary
+        for name, command in COMMANDS.items()
+    )
     sections = [
         _INTRODUCTION,
+        "\n".join(["Commands, which change nothing (each has a --help):", *commands]),
         describe("Common flags", options.COMMON),
         describe("Do one thing and exit", options.ACTIONS),
         describe("Traffic and rules", options.TRAFFIC),

@@ -60,6 +60,7 @@ COMMON = (
     Option("nodeport-addresses", "nodePortAddresses", kinds.NODE_PORT_ADDRESSES, [],
            "NodePorts answer on the node's addresses in these ranges, or on its \"primary\" ones "
            "(default: primary with --proxy-mode=nftables, otherwise all)"),
+    Option("dry-run", "", BOOL, False, "print what each sync would change, and change nothing"),
     Option("service-metrics", "", BOOL, False, "export traffic metrics for each Service"),
     Option("v", "logging.verbosity", COUNT, 0,
            "log verbosity; 2 or more adds debug lines", short="v", beats_file=True),

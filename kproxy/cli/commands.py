@@ -1,0 +1,73 @@
+"""The subcommands and their own flags. Each has a module of its name, with a function `run`."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from kproxy.config import kinds
+from kproxy.config.options import Option
+from kproxy.core.net import Family, parse_ip
+from kproxy.core.plan import Client
+
+# As with `kubectl diff`, 1 is an answer: there are changes, or a check has failed.
+ERROR_STATUS = 2
+
+
+class Command(NamedTuple):
+    arguments: str
+    summary: str
+    options: tuple[Option, ...]
+    details: str = ""
+
+
+def _client(text: str) -> Client | bytes | None:
+    if not text:
+        return None
+    return Client(text) if text in list(Client) else parse_ip(text)
+
+
+def _paths(texts: list[str]) -> list[Path]:
+    if not all(texts):
+        raise ValueError
+    return [Path(text) for text in texts]
+
+
+_PATHS = kinds.Kind("PATH", "a file, a folder or -", _paths, from_flag=lambda text: [text])
+_CLIENT = kinds.Kind("pod|node|outside|IP", "pod, node, outside or an IP address", _client)
+
+# fmt: off
+_INPUT = (
+    Option("filename", "", _PATHS, [],
+           "manifests: a file, a folder or -; may be repeated. With a cluster as well, they "
+           "replace its objects of the same name", short="f"),
+    Option("local", "", kinds.BOOL, False, "do not take the running kproxy's settings and cluster"),
+)
+_OUTPUT = Option("output", "", kinds.choice(["text", "json"]), "text", "the format", short="o")
+_TARGET = "TARGET is namespace/name[:port] or ip:port[/udp]."
+
+COMMANDS = {
+    "render": Command(
+        "", "print the whole ruleset for a node",
+        (*_INPUT, Option("family", "", kinds.choice(Family), "",
+                         "one IP family (default: both for nftables, IPv4 for iptables)")),
+        "`nft -f` loads the result, or `iptables-restore --noflush` with --proxy-mode=iptables.",
+    ),
+    "diff": Command(
+        "", "show what would change in this node's kernel",
+        (*_INPUT, Option("from", "", _PATHS, [],
+                         "compare with these manifests in place of the kernel"), _OUTPUT),
+        "Exits 0 for no change, 1 for changes and 2 for an error.",
+    ),
+    "services": Command(
+        "", "list the frontends, policies and endpoints in use", (*_INPUT, _OUTPUT),
+    ),
+    "explain": Command(
+        "TARGET", "say where a connection goes, and why",
+        (*_INPUT, Option("client", "", _CLIENT, "", "who connects (default: each kind)"), _OUTPUT),
+        _TARGET,
+    ),
+    "doctor": Command(
+        "[TARGET]", "check this node, and find why a Service fails", (*_INPUT, _OUTPUT),
+        f"{_TARGET} It and its TCP endpoints are connected to. Exits 1 if a check fails.",
+    ),
+}
+# fmt: on

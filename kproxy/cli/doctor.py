@@ -1,0 +1,70 @@
+"""`kproxy doctor`."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+
+from kproxy.backends.modes import Choice
+from kproxy.cli import terminal
+from kproxy.cli.inputs import Inputs
+from kproxy.cli.terminal import Color, paint
+from kproxy.diagnosis import cluster_checks, targets
+from kproxy.diagnosis.findings import Finding, Status
+from kproxy.diagnosis.service_checks import check_service
+from kproxy.diagnosis.view import View
+from kproxy.errors import KproxyError
+
+_COLORS = {
+    Status.OK: Color.GREEN,
+    Status.NOTE: Color.CYAN,
+    Status.WARN: Color.YELLOW,
+    Status.FAIL: Color.RED,
+}
+
+
+def run(inputs: Inputs) -> int:
+    target = targets.parse_target(inputs.arguments[0]) if inputs.arguments else None
+    findings = _examine(inputs, inputs.choice(), target)
+    healthy = all(finding.status is not Status.FAIL for finding in findings)
+    if inputs.wants_json:
+        terminal.print_json({"healthy": healthy, "findings": findings})
+    else:
+        terminal.print_lines(_show(findings))
+    return 0 if healthy else 1
+
+
+def _examine(
+    inputs: Inputs, choice: Choice, target: targets.ByName | targets.ByAddress | None
+) -> list[Finding]:
+    # Imported here because it needs Linux.
+    from kproxy.diagnosis import node_checks
+
+    settings, mode, running = inputs.settings, choice.mode, inputs.daemon is not None
+    # A mistake in a file is the user's error, not a finding about the node.
+    inputs.applied_services()
+    try:
+        view = inputs.view(mode)
+    except KproxyError as error:
+        view = View(settings.policy_for(mode), [])
+        findings = node_checks.check_node(view, choice, settings, running=running)
+        return [*findings, cluster_checks.unreadable(error)]
+    match = targets.find(view, target, inputs.node_ips(view)) if target else None
+    with terminal.progress("Checking the node"):
+        findings = node_checks.check_node(view, choice, settings, running=running)
+        findings.append(
+            node_checks.check_drift(view, lambda: inputs.reread(mode), choice, settings)
+        )
+    findings += cluster_checks.check_cluster(view, from_api=inputs.uses_api)
+    if match:
+        with terminal.progress(f"Connecting to {match.key}"):
+            findings += asyncio.run(check_service(view, match))
+    return findings
+
+
+def _show(findings: Sequence[Finding]) -> Iterator[str]:
+    width = max(len(finding.check) for finding in findings)
+    for finding in findings:
+        label = finding.status.upper() if finding.status is Status.FAIL else finding.status
+        status = paint(label.ljust(4), _COLORS[finding.status])
+        yield f"{status}  {finding.check.ljust(width)}  {paint(finding.cause)}"
+        if finding.next_step:
+            yield paint(f"{'':{width + 8}}next: {finding.next_step}")

@@ -1,0 +1,134 @@
+"""What a subcommand works from: settings, a mode, and objects from a cluster, files or both."""
+
+import asyncio
+import sys
+from collections.abc import Container, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from kproxy import logs
+from kproxy.backends import modes
+from kproxy.cli import terminal
+from kproxy.cli.inheritance import choice_beside, settings_beside
+from kproxy.config.settings import Logging, Mode, Settings
+from kproxy.config.values import Values
+from kproxy.core.net import Family
+from kproxy.core.objects import ApiObject, Key, Service
+from kproxy.daemon.instance import running_daemon
+from kproxy.diagnosis import gaps, words
+from kproxy.diagnosis.overlay import overlay, reselected
+from kproxy.diagnosis.view import View
+from kproxy.errors import KproxyError
+from kproxy.sources.manifests.files import STDIN
+from kproxy.sources.manifests.source import read_manifests
+
+
+class Inputs:
+    def __init__(self, flags: Values, arguments: Sequence[str]) -> None:
+        self.flags, self.arguments = flags, arguments
+        on_a_node = sys.platform == "linux" and not flags["--local"]
+        self.daemon = running_daemon() if on_a_node else None
+        self.settings, warnings = settings_beside(self.daemon, flags)
+        logs.configure(Logging(verbosity=flags["logging.verbosity"]))
+        for warning in warnings:
+            terminal.note(warning)
+        self._files: list[Path] = flags["--filename"]
+        connection = self.settings.connection
+        # Files stand alone unless a cluster is named; $KUBECONFIG is set on too many machines.
+        named = connection.kubeconfig or connection.master or self.daemon
+        self.uses_api = not self.settings.manifests and bool(named or not self._files)
+
+    @property
+    def wants_json(self) -> bool:
+        return bool(self.flags["--output"] == "json")
+
+    def mode(self) -> Mode:
+        """The mode, without asking the kernel."""
+        return self.settings.mode or (self.daemon.mode if self.daemon else Mode.NFTABLES)
+
+    def choice(self) -> modes.Choice:
+        if sys.platform != "linux":
+            raise KproxyError("this reads a node's kernel, so it runs only on Linux")
+        return choice_beside(self.daemon, self.settings)
+
+    def view(self, mode: Mode) -> View:
+        return self._plan(mode, overlay(self._cluster, self._applied))
+
+    def reread(self, mode: Mode) -> View:
+        del self._cluster
+        return self.view(mode)
+
+    def views_from(self, mode: Mode) -> tuple[View, View]:
+        """Before and after, for --from."""
+        if STDIN in self._files and STDIN in self.flags["--from"]:
+            raise KproxyError("only one of -f and --from can read standard input")
+        earlier = _read(self.flags["--from"])
+        if not self._files:
+            return self._plan(mode, earlier), self.view(mode)
+        dropped = _names(earlier) - _names(self._applied)
+        kept = [obj for obj in self._cluster if (type(obj), obj.key) not in dropped]
+        before, after = overlay(self._cluster, earlier), overlay(kept, self._applied)
+        return self._plan(mode, before), self._plan(mode, after)
+
+    def applied_services(self) -> list[Key]:
+        return [obj.key for obj in self._applied if isinstance(obj, Service)]
+
+    def node_ips(self, view: View) -> Container[bytes]:
+        ips = {*view.node.ips, *filter(None, [view.policy.bind_address])}
+        if self.daemon and not self.flags["hostnameOverride"]:
+            from kproxy.host.addresses import local_ips
+
+            ips.update(*map(local_ips, Family))
+        return ips
+
+    def notes(self, view: View, services: Iterable[Key]) -> list[str]:
+        """What the input lacks, and what these Services do."""
+        notes, name = [], view.policy.node_name
+        if name not in view.nodes and (view.nodes or self.uses_api):
+            known = f" ({words.some(sorted(view.nodes))})" if view.nodes else ""
+            notes.append(f"there is no Node {name}; name one{known} with --hostname-override")
+        if self._files and not self._applied:
+            notes.append("the files have no Service, EndpointSlice, Endpoints or Node")
+        notes += (
+            f"{service.key} changes its selector or ports; the endpoints shown are today's"
+            for service in reselected(self._cluster, self._applied)
+        )
+        return notes + [note for key in sorted(services) for note in gaps.notes(view, key)]
+
+    def _plan(self, mode: Mode, objects: Sequence[ApiObject]) -> View:
+        with terminal.progress(f"Planning {len(objects)} objects"):
+            return View(self.settings.policy_for(mode), objects)
+
+    @cached_property
+    def _applied(self) -> list[ApiObject]:
+        return _read(self._files)
+
+    @cached_property
+    def _cluster(self) -> list[ApiObject]:
+        """What the daemon would follow."""
+        if path := self.settings.manifests:
+            if path == STDIN:
+                raise KproxyError("--manifests=- can be read only once; use --local and -f")
+            return _read([path])
+        if not self.uses_api:
+            return []
+        with terminal.progress("Reading the cluster"):
+            return asyncio.run(_load_cluster(self.settings))
+
+
+def _read(paths: Sequence[Path]) -> list[ApiObject]:
+    with terminal.progress("Reading files"):
+        return read_manifests(paths)
+
+
+def _names(objects: Iterable[ApiObject]) -> set[object]:
+    return {(type(obj), obj.key) for obj in objects}
+
+
+async def _load_cluster(settings: Settings) -> list[ApiObject]:
+    # These imports take longer than most files do to read.
+    from kproxy.sources.api.client import connect
+    from kproxy.sources.api.source import ApiSource
+
+    async with connect(settings.connection) as client:
+        return await ApiSource(client, settings.policy.node_name, everything=True).load()

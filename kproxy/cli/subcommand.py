@@ -1,0 +1,54 @@
+"""Runs a subcommand."""
+
+import gc
+import importlib
+import textwrap
+from collections.abc import Sequence
+
+from kproxy.cli.commands import COMMANDS
+from kproxy.cli.usage import describe
+from kproxy.config import options
+from kproxy.config.flags import parse_flags
+from kproxy.config.kinds import quote
+from kproxy.errors import KproxyError
+
+_INPUT = (
+    "It changes nothing. It reads the cluster, the files given with -f, or both. Beside a running "
+    "kproxy it takes that one's settings; it also takes every flag in `kproxy --help`."
+)
+_COMMON = ("kubeconfig", "config", "hostname-override", "proxy-mode", "cluster-cidr")
+
+
+def run(name: str, argv: Sequence[str]) -> int:
+    command = COMMANDS[name]
+    flags, arguments = parse_flags(argv, command.options)
+    if flags["--help"]:
+        print(_usage(name))
+        return 0
+    if extra := arguments[1:] if command.arguments else arguments:
+        raise KproxyError(f"unexpected argument {quote(extra[0])}; see kproxy {name} --help")
+    if not arguments and command.arguments.isalpha():
+        raise KproxyError(f"{name} needs a {command.arguments}. {command.details}")
+
+    from kproxy.cli.inputs import Inputs
+
+    # Nearly all that a command allocates lives until it exits, so collecting would only cost time.
+    gc.disable()
+    try:
+        status: int = importlib.import_module(f"kproxy.cli.{name}").run(Inputs(flags, arguments))
+    finally:
+        gc.enable()
+    return status
+
+
+def _usage(name: str) -> str:
+    command = COMMANDS[name]
+    summary = f"{command.summary[0].upper()}{command.summary[1:]}. {command.details}"
+    sections = [
+        " ".join(filter(None, ("Usage: kproxy", name, command.arguments, "[flags]"))),
+        textwrap.fill(summary, 80, break_on_hyphens=False),
+        textwrap.fill(_INPUT, 80),
+        describe("Flags", command.options),
+        describe("Common flags", (option for option in options.COMMON if option.flag in _COMMON)),
+    ]
+    return "\n\n".join(sections)

@@ -1,0 +1,69 @@
+"""Writing for a person at a terminal, or plainly for a pipe."""
+
+import enum
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TextIO
+
+import msgspec
+
+from kproxy.logs import escape
+
+
+class Color(enum.IntEnum):
+    BOLD = 1
+    RED = 31
+    GREEN = 32
+    YELLOW = 33
+    CYAN = 36
+
+
+def paint(text: str, color: Color | None = None) -> str:
+    """All text from objects goes through here, so none of it can drive the terminal."""
+    text = escape(text)
+    if color and not os.environ.get("NO_COLOR") and _is_terminal(sys.stdout):
+        return f"\x1b[{color}m{text}\x1b[0m"
+    return text
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    sys.stdout.writelines(f"{line}\n" for line in lines)
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def note(text: str) -> None:
+    print(f"note: {escape(text)}", file=sys.stderr)
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> Iterator[str]:
+    """Align the columns. The last cell of a row may be of any length."""
+    widths: dict[int, int] = {}
+    for row in rows:
+        for column, cell in enumerate(row[:-1]):
+            widths[column] = max(widths.get(column, 0), len(cell))
+    for row in rows:
+        padded = (cell.ljust(widths[column]) for column, cell in enumerate(row[:-1]))
+        yield paint(indent + "  ".join((*padded, row[-1])).rstrip())
+
+
+@contextmanager
+def progress(step: str) -> Iterator[None]:
+    """Show what is being done, for as long as it takes."""
+    shown = _is_terminal(sys.stderr)
+    if shown:
+        # Back at the start of the line, a log message overwrites it.
+        print(f"{step}...", end="\r", file=sys.stderr, flush=True)
+    try:
+        yield
+    finally:
+        if shown:
+            print("\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"

@@ -1,0 +1,25 @@
+"""This node's kernel against the plan."""
+
+from kproxy.backends import modes
+from kproxy.backends.base import UnsupportedError
+from kproxy.config.settings import Settings
+from kproxy.core.net import Family
+from kproxy.diagnosis.comparison import Difference, Planned, Side, compare
+from kproxy.diagnosis.view import View
+
+
+def drift(view: View, choice: modes.Choice, settings: Settings) -> list[Difference]:
+    """What a sync would change. Nothing is written."""
+    differences = []
+    for family, backend in modes.open_backends(choice).items():
+        node, plans, _ = view.families[family]
+        try:
+            modes.probe(backend, family, settings)
+        except UnsupportedError:
+            # The daemon does without a family that the kernel lacks.
+            if plans or family is Family.IPV4:
+                raise
+            continue
+        wanted = Planned(node, plans).side(modes.renderer(choice.mode))
+        differences += compare(family, Side(backend.read()), wanted)
+    return differences

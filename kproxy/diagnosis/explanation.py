@@ -1,0 +1,141 @@
+"""The plan, read aloud. These structs are also the JSON of `explain` and `services`."""
+
+from collections.abc import Container, Iterable, Mapping
+
+from msgspec import Struct
+
+from kproxy.core.balancing import shares
+from kproxy.core.endpoints import Endpoint
+from kproxy.core.net import Address, Family, format_ip
+from kproxy.core.plan import Client, Forward, FrontendPlan, Refusal, Route, TrafficPolicy
+from kproxy.core.selection import select, why_left_out
+from kproxy.diagnosis import gaps, words
+from kproxy.diagnosis.targets import Match
+from kproxy.diagnosis.view import PortView, View
+from kproxy.errors import KproxyError
+
+
+class _Json(Struct, kw_only=True, rename="camel", gc=False):
+    pass
+
+
+class Used(_Json):
+    address: str
+    node: str
+    share: float
+
+
+class LeftOut(_Json):
+    address: str
+    node: str
+    reason: str
+
+
+class RouteStory(_Json):
+    clients: list[Client]
+    # "forward", "reject" or "drop".
+    action: str
+    summary: str
+    policy: TrafficPolicy
+    # The rule that chose the endpoints.
+    basis: str | None
+    client_address_kept: bool
+    endpoints: list[Used]
+    left_out: list[LeftOut]
+
+
+class FrontendStory(_Json):
+    port: int
+    port_name: str
+    family: Family
+    frontend: str
+    type: str
+    algorithm: str
+    affinity_seconds: int
+    source_ranges: list[str]
+    routes: list[RouteStory]
+
+
+class Explanation(_Json):
+    service: str
+    node: str
+    frontends: list[FrontendStory]
+    notes: list[str]
+
+
+def explain(
+    view: View, match: Match, client: Client | bytes | None, node_ips: Container[bytes]
+) -> Explanation:
+    """`client` is a kind of client, one client's address, or None for every kind."""
+    notes, frontends = list(gaps.notes(view, match.key)), match.frontends
+    if isinstance(client, bytes) and frontends:
+        family = Family.of(client)
+        frontends = [(port, plan) for port, plan in frontends if port.node.family is family]
+        if not frontends:
+            raise KproxyError(f"the client is {family}, but the target has no {family} address")
+        if any(a.ip == client for port, _ in frontends for a in port.endpoints()):
+            notes.append(f"{format_ip(client)} is an endpoint: sent to itself, it is masqueraded")
+    stories = [
+        _frontend(port, plan, _routes(port, plan, client, node_ips)) for port, plan in frontends
+    ]
+    return Explanation(str(match.key), view.policy.node_name, stories, notes)
+
+
+def _routes(
+    port: PortView, plan: FrontendPlan, client: Client | bytes | None, node_ips: Container[bytes]
+) -> dict[Route, list[Client]]:
+    clients: Iterable[Client] = Client
+    if isinstance(client, bytes):
+        clients = port.node.clients_at(client, node_ips)
+        if not plan.admits(client):
+            return {Refusal.SOURCE_RANGE: list(clients)}
+    elif client:
+        clients = (client,)
+    routes: dict[Route, list[Client]] = {}
+    for each in clients:
+        routes.setdefault(plan.route(each), []).append(each)
+    return routes
+
+
+def _frontend(
+    port: PortView, plan: FrontendPlan, routes: Mapping[Route, list[Client]]
+) -> FrontendStory:
+    endpoints = port.endpoints()
+    return FrontendStory(
+        port=port.plan.port,
+        port_name=port.plan.name,
+        family=port.node.family,
+        frontend=str(plan.frontend),
+        type=str(plan.kind),
+        algorithm=port.plan.algorithm,
+        affinity_seconds=port.plan.affinity_seconds,
+        source_ranges=[str(cidr) for cidr in plan.source_ranges],
+        routes=[_route(port, endpoints, route, clients) for route, clients in routes.items()],
+    )
+
+
+def _route(
+    port: PortView, endpoints: Mapping[Address, Endpoint], route: Route, clients: list[Client]
+) -> RouteStory:
+    if isinstance(route, Forward):
+        action, pool = "forward", route.pool
+    else:
+        action, local = "reject" if route.rejects else "drop", route is Refusal.NO_LOCAL_ENDPOINT
+        if route is Refusal.SOURCE_RANGE:
+            endpoints = {}
+        pool = select(endpoints, TrafficPolicy.LOCAL if local else TrafficPolicy.CLUSTER, port.node)
+    used = shares(port.plan.algorithm, pool.endpoints)
+    return RouteStory(
+        clients=clients,
+        action=action,
+        summary=words.outcome(route),
+        policy=pool.policy,
+        basis=pool.basis if used else None,
+        client_address_kept=isinstance(route, Forward) and not route.masquerade,
+        endpoints=[Used(str(a), endpoints[a].node_name, share) for a, share in used.items()],
+        left_out=[
+            LeftOut(str(address), endpoint.node_name, why_left_out(endpoint, pool, port.node))
+            for address, endpoint in endpoints.items()
+            if address not in used
+        ],
+    )

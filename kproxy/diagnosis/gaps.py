@@ -1,0 +1,99 @@
+"""Why a Service has fewer rules or endpoints than its owner expects."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kproxy.core.objects import Key, Service
+from kproxy.core.plan import Refusal
+from kproxy.core.services import why_unproxied
+from kproxy.diagnosis import words
+from kproxy.diagnosis.view import PortView, View
+
+
+class Gap(NamedTuple):
+    cause: str
+    next_step: str
+
+
+def notes(view: View, key: Key) -> Iterator[str]:
+    """All that is missing from one Service, in sentences."""
+    if reason := why_no_rules(view, key):
+        yield f"{key} has no rules: {reason}"
+    yield from (gap.cause for gap in frontend_gaps(view, key))
+    gaps = (endpoint_gap(port) for port in view.ports(key))
+    yield from dict.fromkeys(gap.cause for gap in gaps if gap)
+
+
+def why_no_rules(view: View, key: Key) -> str | None:
+    if view.plans(key):
+        return None
+    return why_unproxied(view.services[key]) or "its ClusterIP is not an IP address"
+
+
+def frontend_gaps(view: View, key: Key) -> Iterator[Gap]:
+    plans, service = view.plans(key), view.services[key]
+    if not plans:
+        return
+    for notice in sorted({notice for plan in plans for notice in plan.notices}):
+        yield Gap(f"{key}: {notice.message}", f"Correct it: {kubectl(service, 'edit')}")
+    if service.spec.type == "NodePort" and not all(port.node_port for port in service.spec.ports):
+        yield Gap(f"{key} has no node port yet", "Apply it to a cluster, or set nodePort.")
+    if service.spec.type != "LoadBalancer":
+        return
+    ingress = service.status.load_balancer.ingress
+    if not ingress:
+        yield Gap(
+            f"{key} has no rules for a load balancer IP: its load balancer is still pending",
+            f"See what its controller says: {kubectl(service, 'describe')}",
+        )
+    for entry in ingress:
+        if not entry.ip or entry.ip_mode != "VIP":
+            why = f"its ipMode is {entry.ip_mode}" if entry.ip else "it is a host name"
+            yield Gap(
+                f"{key} has no rules for {entry.ip or entry.hostname}: {why}, "
+                "so clients go through the load balancer itself",
+                "",
+            )
+
+
+def endpoint_gap(port: PortView) -> Gap | None:
+    """Why no node can serve this port, if that is so."""
+    if all(frontend.node is not Refusal.NO_ENDPOINTS for frontend in port.plan.frontends):
+        return None
+    service, plan = port.service, port.plan
+    selector = ",".join(f"{name}={value}" for name, value in sorted(service.spec.selector.items()))
+    get_pods = f"kubectl -n {service.key.namespace} get pods"
+    if endpoints := port.endpoints():
+        return Gap(
+            f"{port} has {words.count(len(endpoints), 'endpoint')}, but none is ready",
+            f"Check the readiness probes: {get_pods} -l {selector}"
+            if selector
+            else "Mark an endpoint ready in its EndpointSlice.",
+        )
+    if any(info.endpoints for info in port.slices):
+        offered = sorted({f"{n!r}/{proto}" for info in port.slices for n, proto, _ in info.ports})
+        return Gap(
+            f"{port} has no endpoints: its EndpointSlices have no port {plan.name!r}/"
+            f"{plan.protocol}{f', only {words.some(offered)}' if offered else ''}",
+            "Give a container port the name that targetPort asks for."
+            if selector
+            else "Give the slice's port the name and protocol of the Service's.",
+        )
+    if not selector:
+        return Gap(
+            f"{port} has no endpoints: it has no selector, and no EndpointSlice lists any",
+            "Add a selector, or an EndpointSlice labelled "
+            f"kubernetes.io/service-name={service.key.name}.",
+        )
+    compare = f"Compare the selector with the pods' labels: {get_pods} --show-labels"
+    # The controller writes an empty slice when it finds no pods.
+    if port.slices:
+        return Gap(f"{port} has no endpoints: its selector {selector} matches no pods", compare)
+    return Gap(
+        f"{port} has no endpoints yet: no EndpointSlice lists pods for its selector {selector}",
+        compare,
+    )
+
+
+def kubectl(service: Service, verb: str) -> str:
+    return f"kubectl -n {service.key.namespace} {verb} service {service.key.name}"

@@ -1,0 +1,186 @@
+"""`doctor`'s checks of this node's kernel. They only read."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from kproxy.backends import kube_proxy, modes
+from kproxy.backends.iptables import host
+from kproxy.backends.modes import Choice
+from kproxy.config.settings import IptablesFlavor, Mode, Settings
+from kproxy.core.net import Family
+from kproxy.core.plan import PodInterface
+from kproxy.diagnosis import words
+from kproxy.diagnosis.bridges import bridges
+from kproxy.diagnosis.drift import drift
+from kproxy.diagnosis.findings import Finding, Status
+from kproxy.diagnosis.view import View
+from kproxy.errors import KproxyError
+from kproxy.host.sysctls import read_sysctl
+
+_FORWARDING = {Family.IPV4: "net/ipv4/ip_forward", Family.IPV6: "net/ipv6/conf/all/forwarding"}
+_BRIDGE_FILTER = {
+    Family.IPV4: "net/bridge/bridge-nf-call-iptables",
+    Family.IPV6: "net/bridge/bridge-nf-call-ip6tables",
+}
+_CONNTRACK_WARN, _CONNTRACK_FAIL = 0.75, 0.95
+
+
+class _Node(NamedTuple):
+    view: View
+    choice: Choice
+    settings: Settings
+    # Those that some Service has.
+    families: list[Family]
+
+
+def check_node(view: View, choice: Choice, settings: Settings, *, running: bool) -> list[Finding]:
+    families = [family for family, each in view.families.items() if each.plans] or [Family.IPV4]
+    node, findings = _Node(view, choice, settings, families), [_daemon(choice, running=running)]
+    checks = {
+        "kernel": _kernel,
+        "forwarding": _forwarding,
+        "bridge": _bridge_netfilter,
+        "firewall": _firewall,
+        "conntrack": _conntrack,
+        "kube-proxy": _kube_proxy,
+    }
+    for name, check in checks.items():
+        try:
+            findings += [Finding(name, *result) for result in check(node)]
+        except (KproxyError, OSError) as error:
+            findings.append(_unchecked(name, error))
+    return findings
+
+
+def check_drift(
+    view: View, reread: Callable[[], View], choice: Choice, settings: Settings
+) -> Finding:
+    try:
+        first = drift(view, choice, settings)
+        # A change on its way to the kernel is not drift, so only what lasts counts.
+        second = drift(reread(), choice, settings) if first else []
+    except (KproxyError, OSError) as error:
+        return _unchecked("drift", error)
+    lasting = {each.service for each in first} & {each.service for each in second}
+    if not lasting:
+        return Finding("drift", Status.OK, "the kernel's rules match the plan")
+    names = [*sorted(filter(None, lasting)), *(["shared rules"] if None in lasting else [])]
+    return Finding(
+        "drift",
+        Status.FAIL,
+        f"the kernel's rules differ from the plan: {words.some(names)}",
+        "`kproxy diff` shows how. Look in kproxy's log for failed syncs.",
+    )
+
+
+def _unchecked(name: str, error: Exception) -> Finding:
+    next_step = "Run doctor in kproxy's pod, or as root on the node."
+    return Finding(name, Status.FAIL, f"cannot be checked: {error}", next_step)
+
+
+def _daemon(choice: Choice, *, running: bool) -> Finding:
+    if running:
+        return Finding("kproxy", Status.OK, f"running in mode {choice}")
+    cause = "not running on this node, so the rules do not follow the cluster"
+    return Finding("kproxy", Status.FAIL, cause, "Start it, or read its last log.")
+
+
+_Results = Iterator[tuple[Status, str, str]]
+
+
+def _kernel(node: _Node) -> _Results:
+    try:
+        backends = modes.open_backends(node.choice)
+        for family in node.families:
+            modes.probe(backends[family], family, node.settings)
+    except KproxyError as error:
+        other = next(mode for mode in Mode if mode is not node.choice.mode)
+        yield Status.FAIL, str(error), f"Mend that, or try --proxy-mode={other}."
+    else:
+        yield Status.OK, f"{node.choice.mode} rules can load for {words.some(node.families)}", ""
+
+
+def _forwarding(node: _Node) -> _Results:
+    off = [_FORWARDING[f] for f in node.families if read_sysctl(_FORWARDING[f]) != 1]
+    for name in off:
+        cause = f"{_dotted(name)} is off, so no packet from a pod or from outside is passed on"
+        yield Status.FAIL, cause, f"sysctl -w {_dotted(name)}=1"
+    if not off:
+        yield Status.OK, f"on for {words.some(node.families)}", ""
+
+
+def _bridge_netfilter(node: _Node) -> _Results:
+    view = node.view
+    ranges = (*view.policy.cluster_cidrs, *view.node.pod_cidrs)
+    pods = view.families[Family.IPV4].node.pods
+    carrying_pods = [
+        name
+        for name, ips in bridges().items()
+        if any(ip in cidr for ip in ips for cidr in ranges)
+        or (isinstance(pods, PodInterface) and name.startswith(pods.name))
+    ]
+    off = [_BRIDGE_FILTER[f] for f in node.families if read_sysctl(_BRIDGE_FILTER[f]) != 1]
+    if not carrying_pods:
+        yield Status.OK, "no bridge has an address in the pods' range", ""
+    elif not off:
+        yield Status.OK, f"netfilter sees traffic on {words.some(carrying_pods)}", ""
+    else:
+        yield (
+            Status.FAIL,
+            f"netfilter does not see traffic on {words.some(carrying_pods)}, so a pod cannot "
+            "reach a Service's endpoints on the same bridge",
+            f"modprobe br_netfilter; sysctl -w {' '.join(f'{_dotted(name)}=1' for name in off)}",
+        )
+
+
+def _firewall(node: _Node) -> _Results:
+    dropping = [
+        (family, flavor, chain)
+        for family in node.families
+        for flavor in IptablesFlavor
+        for chain in host.dropping_policies(family, flavor)
+    ]
+    if not dropping:
+        yield Status.OK, "the iptables FORWARD and INPUT policies accept", ""
+    for family, flavor, chain in dropping:
+        policy = f"the {family} iptables-{flavor} {chain} policy is DROP"
+        if node.choice.flavor is flavor:
+            yield Status.OK, f"{policy}, and kproxy's rules accept Service traffic first", ""
+        else:
+            traffic = "Service traffic" if chain == "FORWARD" else "health check node ports"
+            yield (
+                Status.FAIL if chain == "FORWARD" else Status.WARN,
+                f"{policy}, which kproxy's {node.choice} rules cannot override",
+                f"Use --proxy-mode=iptables --iptables-flavor={flavor}, "
+                f"or make sure that {chain} accepts {traffic}.",
+            )
+
+
+def _conntrack(_: _Node) -> _Results:
+    used, limit = (read_sysctl(f"net/netfilter/nf_conntrack_{name}") for name in ("count", "max"))
+    if used is None or limit is None:
+        yield Status.FAIL, "connection tracking is not loaded", "modprobe nf_conntrack"
+    elif not limit or used < limit * _CONNTRACK_WARN:
+        yield Status.OK, f"{used} of {limit or 'unlimited'} entries in use", ""
+    else:
+        yield (
+            Status.FAIL if used >= limit * _CONNTRACK_FAIL else Status.WARN,
+            f"{used} of {limit} entries in use; a full table drops new connections",
+            "Raise --conntrack-max-per-core, or find what opens them: conntrack -L",
+        )
+
+
+def _kube_proxy(_: _Node) -> _Results:
+    leftovers = words.some(kube_proxy.leftovers())
+    if not leftovers:
+        yield Status.OK, "none of its rules are here", ""
+    elif kube_proxy.is_running():
+        cause = f"it runs here too, and its rules may take the traffic: {leftovers}"
+        yield Status.WARN, cause, "Stop it; kproxy then removes them."
+    else:
+        cause = f"it has left stale rules, which may take the traffic: {leftovers}"
+        yield Status.FAIL, cause, "Restart kproxy, which removes them, or run kube-proxy --cleanup."
+
+
+def _dotted(sysctl: str) -> str:
+    return sysctl.replace("/", ".")

@@ -1,0 +1,209 @@
+"""`doctor TARGET`: why connections to one Service fail.
+
+Each endpoint is tried directly as well as through the Service, which tells a fault of the rules
+from one of the pod network or the pods.
+"""
+
+import asyncio
+import errno
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import chain, zip_longest
+
+from kproxy.core.balancing import shares
+from kproxy.core.endpoints import Endpoint
+from kproxy.core.net import Address, Family, Protocol, format_ip
+from kproxy.core.plan import Forward, FrontendKind, FrontendPlan, Refusal
+from kproxy.diagnosis import gaps, probes, words
+from kproxy.diagnosis.findings import Finding, Status
+from kproxy.diagnosis.probes import CONNECTED
+from kproxy.diagnosis.targets import Match
+from kproxy.diagnosis.view import PortView, View
+
+MAX_PORTS = 4
+MAX_FRONTENDS = 4
+MAX_ENDPOINTS = 64
+TRIES = 10
+
+_HOST_CLIENTS = "host-network clients, such as an API server calling a webhook,"
+
+
+async def check_service(view: View, match: Match) -> list[Finding]:
+    if reason := gaps.why_no_rules(view, match.key):
+        return [Finding("service", Status.NOTE, f"{match.key} has no rules: {reason}")]
+    findings = [
+        Finding("service", Status.WARN if gap.next_step else Status.NOTE, *gap)
+        for gap in gaps.frontend_gaps(view, match.key)
+    ]
+    ports: dict[object, tuple[PortView, list[FrontendPlan]]] = {}
+    for port, frontend in match.frontends:
+        ports.setdefault((port.node.family, port.plan), (port, []))[1].append(frontend)
+    tried = []
+    for port, frontends in ports.values():
+        if gap := gaps.endpoint_gap(port):
+            findings.append(Finding("endpoints", Status.FAIL, *gap))
+            continue
+        findings += _local_policy(port, frontends)
+        if port.plan.protocol is not Protocol.TCP:
+            cause = f"{port}/{port.plan.protocol} has endpoints; only TCP ports are tried"
+            findings.append(Finding("endpoints", Status.NOTE, cause))
+        else:
+            tried.append((port, frontends))
+    if len(tried) > MAX_PORTS:
+        cause = f"only {MAX_PORTS} of {len(tried)} ports were tried"
+        findings.append(Finding("connect", Status.NOTE, cause, "Name a port to try that one."))
+    checks = [_check_port(port, frontends) for port, frontends in tried[:MAX_PORTS]]
+    checks += [_check_health_port(view, match, family) for family in Family]
+    return list(dict.fromkeys(chain(findings, *await asyncio.gather(*checks))))
+
+
+def _local_policy(port: PortView, frontends: list[FrontendPlan]) -> Iterator[Finding]:
+    for frontend in frontends:
+        if frontend.outside is not Refusal.NO_LOCAL_ENDPOINT:
+            continue
+        if frontend.kind is FrontendKind.CLUSTER_IP:
+            yield Finding(
+                "traffic policy",
+                Status.FAIL,
+                f"{port} has internalTrafficPolicy Local and no endpoint on this node, so "
+                f"pods here and {_HOST_CLIENTS} are dropped",
+                "Run one of its pods on every node, or set internalTrafficPolicy to Cluster.",
+            )
+        else:
+            yield Finding(
+                "traffic policy",
+                Status.NOTE,
+                f"{port} has externalTrafficPolicy Local and no endpoint on this node, so "
+                "outside clients are dropped here; that is expected",
+                "Send outside traffic only to the nodes that run its pods.",
+            )
+
+
+async def _check_health_port(view: View, match: Match, family: Family) -> list[Finding]:
+    node, plans, _ = view.families[family]
+    health = plans[match.key].health_check if match.key in plans else None
+    if not (health and node.primary_ip and node.serves_node_ports_on(node.primary_ip)):
+        return []
+    address = Address(node.primary_ip, health.port)
+    status = await probes.http_status(address)
+    here = words.count(health.local_endpoints, "local endpoint")
+    if status == (200 if health.local_endpoints else 503):
+        effect = "uses" if health.local_endpoints else "passes over"
+        cause = f"{address} answers {status} for {here}, so the load balancer {effect} this node"
+        return [Finding("health port", Status.OK, cause)]
+    cause = f"{address} answers {status or 'nothing'}, though there are {here}"
+    return [Finding("health port", Status.FAIL, cause, "Look in kproxy's log for the reason.")]
+
+
+async def _check_port(port: PortView, frontends: list[FrontendPlan]) -> list[Finding]:
+    routes = [(plan, plan.node) for plan in frontends if isinstance(plan.node, Forward)]
+    if not routes:
+        return []
+    in_use = {a for plan, _ in routes for pool in plan.pools for a in pool.endpoints}
+    endpoints = {a: endpoint for a, endpoint in port.endpoints().items() if a in in_use}
+    sample = _sample(endpoints)
+    fronts = {a: route for plan, route in routes if (a := _address_from_node(port, plan))}
+    addresses = list(fronts)[:MAX_FRONTENDS]
+    direct, *through = await asyncio.gather(
+        probes.connect_all(sample), *(probes.connect_all([a] * TRIES) for a in addresses)
+    )
+    outcomes = dict(zip(sample, direct, strict=True))
+    share = shares(port.plan.algorithm, routes[0][1].pool.endpoints)
+    findings = list(_endpoint_findings(port, endpoints, outcomes, share))
+    for address, results in zip(addresses, through, strict=True):
+        explained = any(outcomes.get(a) for a in fronts[address].pool.endpoints)
+        findings.append(_frontend_finding(port, address, results, explained))
+    return findings
+
+
+def _sample(endpoints: Mapping[Address, Endpoint]) -> list[Address]:
+    """Take from each node in turn, so that a limited sample meets as many nodes as it can."""
+    by_node: dict[str, list[Address]] = {}
+    for address, endpoint in endpoints.items():
+        by_node.setdefault(endpoint.node_name, []).append(address)
+    in_turn = (address for turn in zip_longest(*by_node.values()) for address in turn if address)
+    return sorted(list(in_turn)[:MAX_ENDPOINTS])
+
+
+def _address_from_node(port: PortView, plan: FrontendPlan) -> Address | None:
+    """Where this node reaches the frontend, if it is meant to."""
+    own = port.node.primary_ip
+    if not plan.frontend.ip:
+        served = own and port.node.serves_node_ports_on(own)
+        return Address(own, plan.frontend.port) if own and served else None
+    return Address(plan.frontend.ip, plan.frontend.port) if plan.admits(own or b"") else None
+
+
+def _endpoint_findings(
+    port: PortView,
+    endpoints: Mapping[Address, Endpoint],
+    outcomes: Mapping[Address, int],
+    share: Mapping[Address, float],
+) -> Iterator[Finding]:
+    def cost(addresses: list[Address]) -> str:
+        bound = "at least " if len(outcomes) < len(endpoints) else ""
+        lost = words.percent(sum(share.get(address, 0) for address in addresses))
+        return f"That costs {bound}{lost} of connections."
+
+    if not any(outcomes.values()):
+        cause = f"{port}: tried {len(outcomes)} of {len(endpoints)} directly, and each answers"
+        yield Finding("endpoints", Status.OK, cause)
+    if refused := [a for a, outcome in outcomes.items() if outcome == errno.ECONNREFUSED]:
+        numbers = words.some(sorted({address.port for address in refused}))
+        yield Finding(
+            "target port",
+            Status.FAIL,
+            f"nothing listens at {words.some(refused)} (Connection refused). {cost(refused)}",
+            f"Check that targetPort, now {numbers}, is the pods' port, "
+            "and that they listen on more than 127.0.0.1.",
+        )
+    silent: dict[str, list[Address]] = {}
+    reached = set()
+    for address, outcome in outcomes.items():
+        if outcome in (CONNECTED, errno.ECONNREFUSED):
+            reached.add(endpoints[address].node_name)
+        else:
+            silent.setdefault(endpoints[address].node_name, []).append(address)
+    for node, addresses in sorted(silent.items()):
+        errors = words.some(sorted({probes.describe(outcomes[a]) for a in addresses}))
+        what = f"{words.some(addresses)} ({errors})"
+        if node and node != port.node.name and node not in reached:
+            yield Finding(
+                "pod network",
+                Status.FAIL,
+                f"the endpoints on {node} are unreachable even directly: {what}. "
+                f"The pod network is at fault, not the Service's rules. {cost(addresses)}",
+                f"Check routes, firewalls and any NetworkPolicy between {port.node.name} and "
+                f"{node}, starting with: ip route get {format_ip(addresses[0].ip)}",
+            )
+        else:
+            yield Finding(
+                "endpoints",
+                Status.FAIL,
+                f"unreachable even directly: {what}. {cost(addresses)}",
+                "Check that these endpoints still exist, and that no NetworkPolicy or firewall "
+                "keeps this node out.",
+            )
+
+
+def _frontend_finding(
+    port: PortView, address: Address, outcomes: list[int], explained: bool
+) -> Finding:
+    failures = Counter(outcome for outcome in outcomes if outcome != CONNECTED)
+    where = f"{len(outcomes)} connections to {port} at {address}"
+    if not failures:
+        return Finding("connect", Status.OK, f"all {where} succeeded")
+    errors = words.some(sorted(map(probes.describe, failures)))
+    cause = f"{failures.total()} of {where} failed ({errors})"
+    if failures.total() == len(outcomes):
+        cause += f", so {_HOST_CLIENTS} cannot reach it from this node's own network"
+    if explained:
+        next_step = "Mend the endpoints above."
+    elif set(failures) == {errno.ENETUNREACH}:
+        # The kernel routes a local packet before any rule can translate it.
+        cause += f". Its endpoints answer, but the node has no route to {format_ip(address.ip)}"
+        next_step = "Add a default route, or a route for the Service range through any interface."
+    else:
+        cause += ". Its endpoints answer directly, so the fault is in this node's rules"
+        next_step = "Run `kproxy diff`, and look for a firewall rule on output or on this address."
+    return Finding("connect", Status.FAIL, cause, next_step)

@@ -1,0 +1,117 @@
+"""From what the user typed to the frontends that it means."""
+
+import difflib
+import re
+from collections.abc import Container
+from typing import NamedTuple
+
+from kproxy.core.net import LOOPBACK, Address, Family, Protocol, format_ip, is_port, parse_ip
+from kproxy.core.objects import Key
+from kproxy.core.plan import FrontendPlan
+from kproxy.diagnosis import words
+from kproxy.diagnosis.view import PortView, View
+from kproxy.errors import KproxyError
+
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[^]]+)\]|(?P<v4>[0-9.]+)):(?P<port>[0-9]{1,5})(?:/(\w+))?")
+_NAME = re.compile(r"(?:([\w.-]+)/)?([a-zA-Z][\w.-]*|[0-9][\w-]*)(?::([\w-]+))?")
+
+
+class ByName(NamedTuple):
+    key: Key
+    # A number or a name; empty for every port.
+    port: str
+
+
+class ByAddress(NamedTuple):
+    address: Address
+    protocol: Protocol
+
+    def __str__(self) -> str:
+        return f"{self.address}/{self.protocol}"
+
+
+class Match(NamedTuple):
+    key: Key
+    frontends: list[tuple[PortView, FrontendPlan]]
+
+
+def parse_target(text: str) -> ByName | ByAddress:
+    try:
+        if address := _ADDRESS.fullmatch(text):
+            ip, port = parse_ip(address["v6"] or address["v4"]), int(address["port"])
+            if is_port(port):
+                return ByAddress(Address(ip, port), Protocol[(address[4] or "tcp").upper()])
+        elif name := _NAME.fullmatch(text):
+            return ByName(Key(name[1] or "default", name[2]), name[3] or "")
+    except (ValueError, KeyError):
+        pass
+    raise KproxyError(
+        f"{text!r:.80} is not a target; write namespace/name[:port], ip:port[/udp] or [ipv6]:port"
+    )
+
+
+def find(view: View, target: ByName | ByAddress, node_ips: Container[bytes]) -> Match:
+    """Raise `KproxyError`, naming the nearest thing that exists, if nothing matches."""
+    if isinstance(target, ByName):
+        return _by_name(view, target)
+    return _by_address(view, target, node_ips)
+
+
+def _by_name(view: View, target: ByName) -> Match:
+    key = target.key
+    if key not in view.services:
+        names = sorted(map(str, view.services))
+        nearest = [name for name in names if name.endswith(f"/{key.name}")]
+        nearest = nearest or _nearest(key, view)
+        advice = f"did you mean {words.some(nearest)}?" if nearest else "see `kproxy services`"
+        raise KproxyError(f"there is no Service {key}; {advice}")
+    frontends = list(view.frontends(key))
+    if target.port and frontends:
+        frontends = [(p, f) for p, f in frontends if target.port in (p.plan.name, str(p.plan.port))]
+        if not frontends:
+            raise KproxyError(f"{key} has no port {target.port}; it has {_ports(view, key)}")
+    return Match(key, frontends)
+
+
+def _nearest(key: Key, view: View) -> list[str]:
+    """Names are compared alone, or a shared namespace would make every Service look close."""
+    names = difflib.get_close_matches(key.name, {other.name for other in view.services}, n=1)
+    namesakes = [str(other) for other in view.services if other.name in names]
+    return difflib.get_close_matches(str(key), namesakes, n=1, cutoff=0)
+
+
+def _by_address(view: View, target: ByAddress, node_ips: Container[bytes]) -> Match:
+    ip, family = target.address.ip, Family.of(target.address.ip)
+    node, plans, _ = view.families[family]
+    on_port = {
+        frontend.frontend.ip: Match(key, [(port, frontend)])
+        for key in plans
+        for port, frontend in view.frontends(key)
+        if port.node.family is family and frontend.frontend.protocol is target.protocol
+        if frontend.frontend.port == target.address.port
+    }
+    if ip in on_port:
+        return on_port[ip]
+    if node_port := on_port.get(b""):
+        is_local = ip in node_ips or ip in LOOPBACK[family]
+        if is_local and node.serves_node_ports_on(ip):
+            return node_port
+        why = "--nodeport-addresses leaves out" if is_local else f"{node.name} does not have"
+        raise KproxyError(
+            f"no rule matches {target}: that is a node port of {node_port.key}, "
+            f"but {why} the address {format_ip(ip)}"
+        )
+    for key, plan in plans.items():
+        if any(frontend.frontend.ip == ip for _, frontend in plan.frontends()):
+            raise KproxyError(
+                f"no Service is at {target}: that is an address of {key}, "
+                f"which has {_ports(view, key)}"
+            )
+    raise KproxyError(f"no Service is at {target}; see `kproxy services`")
+
+
+def _ports(view: View, key: Key) -> str:
+    return words.some(
+        f"{port.port}/{port.protocol.lower()}" + (f" ({port.name})" if port.name else "")
+        for port in view.services[key].spec.ports
+    )

@@ -1,0 +1,60 @@
+"""A cluster at one moment, as one node plans it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kproxy.core.cluster import snapshot
+from kproxy.core.endpoints import Endpoint, Slices, merge
+from kproxy.core.net import Address, Family
+from kproxy.core.node import NodeInfo, node_info
+from kproxy.core.objects import ApiObject, Key, Node, Service
+from kproxy.core.plan import FrontendPlan, NodePlan, PortPlan, ServicePlan
+from kproxy.core.planner import Planner
+from kproxy.core.policy import Policy
+
+
+class FamilyView(NamedTuple):
+    node: NodePlan
+    plans: dict[Key, ServicePlan]
+    slices: dict[Key, Slices]
+
+
+class PortView(NamedTuple):
+    """One port of a Service, in one family."""
+
+    service: Service
+    node: NodePlan
+    slices: Slices
+    plan: PortPlan
+
+    def __str__(self) -> str:
+        return f"{self.service.key}:{self.plan.port}"
+
+    def endpoints(self) -> dict[Address, Endpoint]:
+        """All of them, in use or not."""
+        return merge(self.slices, self.plan.name, self.plan.protocol)
+
+
+class View:
+    def __init__(self, policy: Policy, objects: Sequence[ApiObject]) -> None:
+        self.policy = policy
+        self.services = {obj.key: obj for obj in objects if isinstance(obj, Service)}
+        self.nodes = {obj.key.name: node_info(obj) for obj in objects if isinstance(obj, Node)}
+        self.node = self.nodes.get(policy.node_name, NodeInfo())
+        self.families: dict[Family, FamilyView] = {}
+        for family in Family:
+            batch, planner = snapshot(family, policy, objects), Planner(policy)
+            planner.apply(batch)
+            self.families[family] = FamilyView(batch.node, planner.plans, batch.slices)
+
+    def plans(self, key: Key) -> list[ServicePlan]:
+        """The Service's plan in each family that it has."""
+        return [family.plans[key] for family in self.families.values() if key in family.plans]
+
+    def ports(self, key: Key) -> Iterator[PortView]:
+        for node, plans, slices in self.families.values():
+            for port in plans[key].ports if key in plans else ():
+                yield PortView(self.services[key], node, slices.get(key, ()), port)
+
+    def frontends(self, key: Key) -> Iterator[tuple[PortView, FrontendPlan]]:
+        return ((port, frontend) for port in self.ports(key) for frontend in port.plan.frontends)

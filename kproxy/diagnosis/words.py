@@ -1,0 +1,56 @@
+"""Phrases that several commands share."""
+
+from collections.abc import Iterable, Mapping
+
+from kproxy.core.balancing import shares
+from kproxy.core.net import Address
+from kproxy.core.plan import Algorithm, Forward, PortPlan, Refusal, Route
+
+_REFUSALS = {
+    Refusal.NO_ENDPOINTS: "rejected: no endpoint is ready",
+    Refusal.NO_LOCAL_ENDPOINT: "dropped: the policy is Local, and no endpoint is on this node",
+    Refusal.SOURCE_RANGE: "dropped: not in loadBalancerSourceRanges",
+}
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """A list that stays short."""
+    listed = list(items)
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(map(str, listed[:limit])) + more
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def spread(by_endpoint: Mapping[Address, float]) -> str:
+    """Such as "50% each"."""
+    low, high = percent(min(by_endpoint.values())), percent(max(by_endpoint.values()))
+    if len(by_endpoint) == 1:
+        return low
+    return f"{low} each" if low == high else f"{low} to {high} each"
+
+
+def balancing(port: PortPlan) -> str:
+    sticky = f" with ClientIP affinity for {port.affinity_seconds} s"
+    return f"{port.algorithm}{sticky if port.affinity_seconds else ''}"
+
+
+def outcome(route: Route) -> str:
+    if isinstance(route, Refusal):
+        return _REFUSALS[route]
+    source = "masqueraded" if route.masquerade else "client address kept"
+    return f"forwarded to {route.pool.policy} endpoints, {source}"
+
+
+def destination(route: Route, algorithm: Algorithm) -> str:
+    """Such as "2 endpoints, 50% each"."""
+    if not isinstance(route, Forward):
+        return "no endpoints (rejected)" if route.rejects else "no local endpoint (dropped)"
+    endpoints = route.pool.endpoints
+    return f"{count(len(endpoints), 'endpoint')}, {spread(shares(algorithm, endpoints))}"
