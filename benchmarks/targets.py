@@ -68,7 +68,8 @@ def _lead(
     theirs = {rival: figure for rival in rivals if (figure := results.get(scenario, rival, name))}
     if not ours or not any(rival in results.figures[scenario] for rival in rivals):
         return None
-    what, target = _what(peer, scenario, name), f"{factor:g}× better"
+    what = _what(peer, scenario, name)
+    target = "no worse" if factor == 1 else f"{factor:g}× better"
     if not theirs:
         return Verdict(what, target, "kube-proxy did not get that far", "unknown")
     rival, best = min(theirs.items(), key=lambda item: item[1].value)
@@ -78,7 +79,8 @@ def _lead(
     reached = f"{'over ' if best.over else ''}{rounded(ratio)}× against {rival}"
     if len(theirs) < len(rivals):
         reached += f" ({len(theirs)} of {len(rivals)} modes measured)"
-    outcome = "met" if ratio >= factor else "unknown" if best.over else "missed"
+    close = [figure for figure in theirs.values() if figure.value / ours.value < factor]
+    outcome = "met" if not close else "unknown" if all(each.over for each in close) else "missed"
     return Verdict(what, target, reached, outcome)
 
 
@@ -99,8 +101,11 @@ def _ceiling(results: Results, scenario: str, name: str, most: float) -> Verdict
     if not (figure := results.get(scenario, KPROXY, name)):
         return None
     outcome = "missed" if figure.value >= most else "unknown" if figure.over else "met"
-    target = f"under {quantity(name, most)}"
-    return Verdict(_what(KPROXY, scenario, name), target, figure.text(name), outcome)
+    target, reached = f"under {quantity(name, most)}", figure.text(name)
+    # The API server may not give the rate that was asked for.
+    if name.startswith("churn_") and (rate := results.get(scenario, KPROXY, "churn_rate")):
+        reached += f" at {rate.text('churn_rate')}"
+    return Verdict(_what(KPROXY, scenario, name), target, reached, outcome)
 
 
 def _what(peer: str, scenario: str, name: str) -> str:

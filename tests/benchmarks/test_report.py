@@ -26,6 +26,7 @@ def verdict(results, what):
         (Figure(5), [Figure(100, over=True), Figure(49)], "9.8", "missed"),
         (Figure(5), [Figure(100, over=True)], "over 20", "met"),
         (Figure(20), [Figure(100, over=True)], "over 5", "unknown"),
+        (Figure(20), [Figure(100, over=True), Figure(120)], "over 5", "missed"),
         (Figure(100, over=True), [Figure(50)], "over 100 s", "missed"),
     ],
 )
