@@ -1,13 +1,14 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?=
 BENCH_FLAGS ?=
+SOAK_FLAGS ?=
 
 BIN := .venv/bin
 PACKAGES := conntrack git iproute2 iptables nftables openssl python3-nftables python3-venv util-linux
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command 'make lock' pyproject.toml
 
-.PHONY: test demo bench lint parity setup packages lock
+.PHONY: test demo bench soak lint parity setup packages lock
 
 test: lint
 	$(BIN)/pytest $(PYTEST_FLAGS)
@@ -27,6 +28,9 @@ demo: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
+
+soak: setup
+	$(BIN)/python -m soak $(SOAK_FLAGS)
 
 setup: packages .venv/installed
 

@@ -1,0 +1,125 @@
+"""The faults of a run. Each returns once kproxy should have got over it."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from soak.report import Report
+from testbed import rules, wait
+from testbed.background import Background
+from testbed.cluster import Cluster
+from testbed.process import Process
+from testbed.stream import Stream
+from testbed.workload import Workload
+
+FLAGS = ("--iptables-sync-period=5s",)
+_OTHER_SETTINGS = ("--iptables-masquerade-bit=13", "--masquerade-all", "--cluster-cidr=")
+_STORM_CHANGES = 500
+
+
+class Scene(NamedTuple):
+    cluster: Cluster
+    workload: Workload
+    stream: Stream
+    churn: Background
+    chance: random.Random
+    report: Report
+
+
+Fault = Callable[[Scene], None]
+
+
+def sigterm(scene: Scene) -> None:
+    scene.cluster.proxy.restart(*scene.cluster.proxy.flags)
+
+
+def sigkill(scene: Scene) -> None:
+    """Once amid churn, and once more at some point of the start that follows."""
+    proxy = scene.cluster.proxy
+    proxy.process.kill()
+    proxy.start(*proxy.flags)
+    proxy.process.until(lambda: "in mode" in proxy.process.output(), "kproxy to start")
+    time.sleep(scene.chance.uniform(0, 0.5))
+    proxy.process.kill()
+    proxy.restart(*proxy.flags)
+
+
+def other_settings(scene: Scene) -> None:
+    proxy = scene.cluster.proxy
+    proxy.restart(*FLAGS, scene.chance.choice([f for f in _OTHER_SETTINGS if f not in proxy.flags]))
+
+
+def second_kproxy(scene: Scene) -> None:
+    """A rolling update with a surge: the new one waits until the old one ends."""
+    proxy = scene.cluster.proxy
+    first = proxy.process
+    proxy.start(*proxy.flags)
+    _logs(proxy.process, "another kproxy", since=0)
+    first.stop()
+    proxy.wait_ready()
+
+
+def storm(scene: Scene) -> None:
+    """Changes as fast as the API server takes them."""
+    goal, started = scene.workload.changes + _STORM_CHANGES, time.monotonic()
+    usual, scene.churn.rate = scene.churn.rate, math.inf
+    wait.until(lambda: scene.workload.changes >= goal, "a storm of changes", timeout=120)
+    scene.churn.rate = usual
+    scene.report.storm_rates.append(_STORM_CHANGES / (time.monotonic() - started))
+
+
+def flush(scene: Scene) -> None:
+    """Without churn, or a failed sync would give the flush away before kproxy looked."""
+    proxy = scene.cluster.proxy
+    with scene.churn.paused():
+        scene.cluster.sync()
+        since = len(proxy.process.output())
+        with _damage(scene, "a flush"), scene.report.timing("flush noticed"):
+            rules.flush(proxy)
+            _logs(proxy.process, "another program changed", since)
+
+
+def flush_amid_churn(scene: Scene) -> None:
+    with _damage(scene, "a flush"):
+        rules.flush(scene.cluster.proxy)
+
+
+def edit(scene: Scene) -> None:
+    proxy = scene.cluster.proxy
+    since = len(proxy.process.output())
+    with _damage(scene, "an edit"):
+        scene.chance.choice(rules.EDITS)(proxy, scene.workload.steady[0].cluster_ip)
+        _logs(proxy.process, "another program changed", since)
+
+
+def commit_elsewhere(scene: Scene) -> None:
+    rules.commit_elsewhere(scene.cluster.proxy)
+
+
+def api_outage(scene: Scene) -> None:
+    control_plane = scene.cluster.control_plane
+    with scene.churn.paused():
+        control_plane.api_server.kill()
+        control_plane.start_api_server()
+        with scene.report.timing("caught up after an outage"):
+            scene.cluster.sync()
+
+
+@contextmanager
+def _damage(scene: Scene, what: str) -> Iterator[None]:
+    earlier = len(scene.stream.excused)
+    with scene.stream.excusing():
+        yield
+    if failures := scene.stream.excused[earlier:]:
+        scene.report.timings[f"failing after {what}"].append(failures[-1].at - failures[0].at)
+
+
+def _logs(process: Process, text: str, since: int) -> None:
+    process.until(lambda: text in process.output()[since:], f"kproxy to log {text!r}")
+
+
+RESTARTS: tuple[Fault, ...] = (sigterm, sigkill, other_settings, second_kproxy)
+OTHERS: tuple[Fault, ...] = (storm, flush, flush_amid_churn, edit, commit_elsewhere, api_outage)
