@@ -8,7 +8,8 @@ import re
 import struct
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 from zlib import crc32
 
@@ -69,7 +70,8 @@ class Set:
         *,
         options: str = "",
     ) -> None:
-        self.name, self._key, self._value = name, key, value
+        self.name = name
+        self._show_key, self._show_value = _shower(key), _shower(value)
         self.keyword = "map" if value else "set"
         self.holds_verdicts = value == _VERDICT
         # Packets add its elements; we only ever delete some.
@@ -79,18 +81,20 @@ class Set:
 
     def show(self, key: bytes, value: Value) -> str:
         """An element in nft's syntax."""
-        text = _show(self._key, key)
+        text = self._show_key(key)
         if isinstance(value, Jump):
             return f'{text} comment "{value.comment}" : jump {value.chain}'
-        return f"{text} : {_show(self._value, value)}" if value else text
+        return f"{text} : {self._show_value(value)}" if value else text
 
 
-def _show(fields: tuple[Field, ...], data: bytes) -> str:
-    words, start = [], 0
-    for field in fields:
-        words.append(field.show(data[start : start + field.size]))
-        start += field.size
-    return " . ".join(words)
+def _shower(fields: tuple[Field, ...]) -> Callable[[bytes], str]:
+    ends = accumulate(field.size for field in fields)
+    # In a listing, all but the endpoints' addresses repeat from one element to the next.
+    parts = [
+        (slice(end - field.size, end), lru_cache(maxsize=64)(field.show))
+        for field, end in zip(fields, ends, strict=True)
+    ]
+    return lambda data: " . ".join([show(data[part]) for part, show in parts])
 
 
 def _show_protocol(data: bytes) -> str:
@@ -187,10 +191,15 @@ class Layout:
                 return self.tally_of(key)[0]
         except ValueError:
             return None
-        match = _SHARD_NAME.fullmatch(where.name)
-        if not (match and match[2]):
-            return None
-        return Frontend(key[:-8], Protocol[match[2].upper()], _PORT.unpack(key[-8:-4])[0])
+        return _slot_owner(where.name, key[:-4])
+
+
+@lru_cache(maxsize=1)
+def _slot_owner(set_name: str, prefix: bytes) -> Frontend | None:
+    match = _SHARD_NAME.fullmatch(set_name)
+    if not (match and match[2]):
+        return None
+    return Frontend(prefix[:-4], Protocol[match[2].upper()], int.from_bytes(prefix[-4:-2]))
 
 
 @cache
