@@ -7,7 +7,6 @@ import asyncio
 import logging
 import sys
 import time
-from contextlib import AsyncExitStack
 
 from kproxy.backends import modes
 from kproxy.backends.base import Backend, Listing, Renderer
@@ -27,10 +26,7 @@ from kproxy.daemon.pacing import Pacer
 from kproxy.daemon.run import until_signalled
 from kproxy.diagnosis.comparison import Difference, Planned, Side, compare, compare_plans
 from kproxy.errors import KproxyError
-from kproxy.sources.api.client import connect
-from kproxy.sources.api.source import ApiSource
-from kproxy.sources.base import Source
-from kproxy.sources.manifests.source import ManifestSource
+from kproxy.sources.opening import open_source
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +53,7 @@ async def _follow(settings: Settings, choice: modes.Choice) -> None:
     feed = Feed(policy, on_event)
     previews = {f: _Preview(policy, renderer, b) for f, b in modes.open_backends(choice).items()}
     pacer = Pacer(settings.min_sync_period, settings.sync_period)
-    async with AsyncExitStack() as stack:
-        source = await _open_source(settings, stack)
-        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+    async with open_source(settings) as (source, _), asyncio.TaskGroup() as tasks:
         tasks.create_task(source.follow(feed))
         await feed.complete()
         while True:
@@ -71,13 +65,6 @@ async def _follow(settings: Settings, choice: modes.Choice) -> None:
             pacer.succeeded(started, time.monotonic())
             await wanted.wait()
             await asyncio.sleep(pacer.delay(time.monotonic()))
-
-
-async def _open_source(settings: Settings, stack: AsyncExitStack) -> Source:
-    if settings.manifests:
-        return ManifestSource([settings.manifests])
-    client = await stack.enter_async_context(connect(settings.connection))
-    return ApiSource(client, settings.policy.node_name)
 
 
 def _print(family: Family, differences: list[Difference]) -> None:

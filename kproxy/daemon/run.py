@@ -25,10 +25,7 @@ from kproxy.daemon.node_proxy import NodeProxy
 from kproxy.daemon.worker import Worker
 from kproxy.errors import KproxyError
 from kproxy.host import privileges, sysctls
-from kproxy.sources.api.client import connect
-from kproxy.sources.api.events import EventRecorder
-from kproxy.sources.api.source import ApiSource
-from kproxy.sources.base import Source
+from kproxy.sources.opening import open_source
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +61,7 @@ def until_signalled(work: Coroutine[Any, Any, None]) -> None:
 async def _serve(settings: Settings) -> None:
     async with AsyncExitStack() as stack:
         registry = CollectorRegistry()
-        source, events = await _open_source(settings, registry, stack)
+        source, events = await stack.enter_async_context(open_source(settings, registry))
         lock = stack.enter_context(await instance.lock())
         worker = Worker()
         # This runs before the lock is released, so the last write ends before another can begin.
@@ -90,18 +87,6 @@ async def _serve(settings: Settings) -> None:
                 events.node_event("Starting", f"kproxy {__version__} in mode {choice}")
                 tasks.create_task(events.run())
             await proxy.run(source)
-
-
-async def _open_source(
-    settings: Settings, registry: CollectorRegistry, stack: AsyncExitStack
-) -> tuple[Source, EventRecorder | None]:
-    if settings.manifests:
-        from kproxy.sources.manifests.source import ManifestSource
-
-        return ManifestSource([settings.manifests]), None
-    client = await stack.enter_async_context(connect(settings.connection, registry))
-    name = settings.policy.node_name
-    return ApiSource(client, name, registry), EventRecorder(client, name)
 
 
 def _usable_backends(
