@@ -234,11 +234,22 @@ async def test_an_outage_of_every_watch_is_one_warning_that_names_the_address(ca
     assert "--master" in warning
 
 
-@pytest.mark.parametrize(("code", "expected_warnings"), [(404, 0), (403, 1)])
 @asynchronous
-async def test_absent_service_cidrs_count_as_listed_until_they_appear(
-    code, expected_warnings, caplog
-):
+async def test_a_server_that_cannot_select_by_cluster_ip_is_asked_without(caplog):
+    async with MockApi() as api:
+        api.script("list", "services", refuse(400), listing("1", A))
+        async with following(api) as sink:
+            await until(lambda: api.seen("watch", "services"))
+    requests = api.seen("list", "services") + api.seen("watch", "services")
+    assert ["fieldSelector" in request.query for request in requests] == [True, False, False]
+    assert sink.objects[Service].keys() == {"a"}
+    assert not warnings(caplog)
+
+
+@pytest.mark.parametrize("code", [404, 403])
+@asynchronous
+async def test_absent_service_cidrs_count_as_listed_until_they_appear(code, caplog):
+    caplog.set_level(logging.INFO)
     async with MockApi() as api:
         go = asyncio.Event()
         cidr = {"metadata": {"name": "main", "resourceVersion": "4"}}
@@ -249,7 +260,8 @@ async def test_absent_service_cidrs_count_as_listed_until_they_appear(
             go.set()
             await until(lambda: sink.objects[ServiceCIDR])
     assert sink.kinds_listed.count(ServiceCIDR) == 1
-    assert len(warnings(caplog)) == expected_warnings
+    assert sum("going without servicecidrs" in message for message in caplog.messages) == 1
+    assert not warnings(caplog)
 
 
 @asynchronous

@@ -76,6 +76,8 @@ class Reflector:
                     self._go_without(error)
                     await asyncio.sleep(absent_backoff.delay())
                     continue
+                if error.status == HTTPStatus.BAD_REQUEST and self._fall_back():
+                    continue
                 if isinstance(error, HistoryLost):
                     self._start_over()
                 self._outages.failed(self._resource.name, error, starting=not self._listed)
@@ -85,6 +87,12 @@ class Reflector:
                 failing = False
                 backoff.reset()
                 self._outages.recovered(self._resource.name)
+
+    def _fall_back(self) -> bool:
+        older = self._resource.older_selectors
+        if older:
+            self._resource = self._resource._replace(selectors=older, older_selectors=None)
+        return bool(older)
 
     def _start_over(self) -> None:
         if self._must_list:  # not even a list can start from our version
@@ -98,8 +106,9 @@ class Reflector:
 
     def _go_without(self, error: ApiError) -> None:
         if not self._absent:
-            level = logging.WARNING if error.status == HTTPStatus.FORBIDDEN else logging.INFO
-            log.log(level, "going without %s: %s", self._resource.name, error)
+            # An old server's roles lack the right too, so a 403 need not be anyone's mistake.
+            text = "going without %s, as is normal before Kubernetes 1.33: %s"
+            log.info(text, self._resource.name, error)
         self._absent, self._must_list, self._version = True, True, CACHED
         self._outages.recovered(self._resource.name)
         self._finish_list(set(self._delivered))

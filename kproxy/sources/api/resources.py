@@ -19,6 +19,8 @@ class Resource(NamedTuple):
     selectors: dict[str, str]
     # Servers before 1.33 have no ServiceCIDRs, and their roles no right to them.
     optional: bool = False
+    # What to ask for if the server refuses `selectors`.
+    older_selectors: dict[str, str] | None = None
 
     @property
     def name(self) -> str:
@@ -30,7 +32,8 @@ def resources(node_name: str, *, everything: bool) -> list[Resource]:
     ours = {"labelSelector": f"!{HEADLESS_LABEL},!{PROXY_NAME_LABEL}"}
     services = ours | {"fieldSelector": "spec.clusterIP!=None"}
     return [
-        Resource(Service, "/api/v1/services", {} if everything else services),
+        # Servers before 1.31 cannot select by clusterIP. The trackers skip headless Services too.
+        Resource(Service, "/api/v1/services", {} if everything else services, older_selectors=ours),
         Resource(
             EndpointSlice, "/apis/discovery.k8s.io/v1/endpointslices", {} if everything else ours
         ),
