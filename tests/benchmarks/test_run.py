@@ -3,30 +3,23 @@
 import subprocess
 import sys
 
-import pytest
-
+from benchmarks import options
 from benchmarks.results import API_SERVER, KPROXY, TITLES, Figure, Results
+from benchmarks.session import Session
+from benchmarks.trial import Trial
 
 RIVAL = "kube-proxy/iptables-legacy"
 
 
-@pytest.fixture
-def bench(control_plane, pytestconfig, tmp_path):
-    """A run starts its own control plane; naming the fixture has the programs fetched."""
-
-    def run(arguments):
-        command = [sys.executable, "-m", "benchmarks", f"--output={tmp_path}", *arguments.split()]
-        subprocess.run(command, cwd=pytestconfig.rootpath, check=True)
-        return Results.load(tmp_path / "results.json")
-
-    return run
-
-
-def test_a_complete_run_has_every_figure(bench, tmp_path):
-    results = bench(
+def test_a_complete_run_has_every_figure(control_plane, pytestconfig, tmp_path):
+    """The run starts its own control plane; naming the fixture has the programs fetched."""
+    arguments = (
         f"--complete --peers {KPROXY} {RIVAL} --sizes 5x2 --manifest-sizes 3x2"
         " --wide-endpoints 120 --budget 0.05 --samples 3"
     )
+    command = [sys.executable, "-m", "benchmarks", f"--output={tmp_path}", *arguments.split()]
+    subprocess.run(command, cwd=pytestconfig.rootpath, check=True)
+    results = Results.load(tmp_path / "results.json")
     figures = [
         (name, figure)
         for peers in results.figures.values()
@@ -48,8 +41,18 @@ def test_a_complete_run_has_every_figure(bench, tmp_path):
     assert "5 × 2" in (tmp_path / "results.md").read_text()  # noqa: RUF001
 
 
-def test_a_peer_past_the_limit_is_over_it_and_the_run_goes_on(bench):
-    results = bench(f"--peers {RIVAL} --sizes 2x1 3x2 --figures add --limit 0.001 --budget 0.05")
-    for size in ("2x1", "3x2"):
-        assert results.get(size, RIVAL, "cold") == Figure(0.001, over=True)
-        assert results.get(size, RIVAL, "add") is None
+def test_a_peer_past_the_limit_is_stopped_and_the_run_goes_on(isolated, tmp_path):
+    chosen = options.parse([f"--output={tmp_path}", "--limit=0.05", "--budget=0.01"])
+    session = Session(chosen, None, Results({"kube-proxy": "", "Hardware": ""}), tmp_path)
+    no_services = tmp_path / "empty"
+    no_services.mkdir()
+    with (
+        session.measuring("1x1", KPROXY) as record,
+        Trial(KPROXY, tmp_path, f"--manifests={no_services}", chosen.limit) as trial,
+        session.limited(record, "cold"),
+    ):
+        trial.start({0: 1})
+    assert not trial.proxy.process.running
+    saved = Results.load(tmp_path / "results.json")
+    assert saved.figures == {"1x1": {KPROXY: {"cold": Figure(0.05, over=True)}}}
+    assert not saved.failures
