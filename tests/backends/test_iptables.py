@@ -5,6 +5,7 @@ import logging
 import subprocess
 import sys
 from random import Random
+from socket import AF_INET, AF_INET6, SOCK_DGRAM
 
 import pytest
 from msgspec.structs import replace
@@ -373,3 +374,14 @@ print(len(backend.read().frontends))
 """
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", program]
     assert subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout == "200\n"
+
+
+def test_legacy_traffic_is_no_reason_to_read_the_rules_again(family, netns):
+    backend = IptablesBackend(family, IptablesFlavor.LEGACY, None)
+    backend.resync(node_plan(family), {})
+    before = kernel.legacy_checksum(family, "filter")
+    domain, address = (AF_INET, "127.0.0.1") if family is Family.IPV4 else (AF_INET6, "::1")
+    with netns.socket(domain, SOCK_DGRAM) as sender:
+        sender.bind((address, 0))
+        sender.sendto(b"counted", sender.getsockname())
+    assert kernel.legacy_checksum(family, "filter") == before

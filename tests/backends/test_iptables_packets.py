@@ -158,3 +158,13 @@ def test_no_connection_is_lost_to_restarts_with_other_settings(node):
         outcomes[node.ask().outcome] += 1
     assert outcomes
     assert outcomes.keys() <= {"a1", "a2", "b1"}
+
+
+@pytest.mark.parametrize("node", [(Family.IPV4, v) for v in IptablesFlavor], indirect=True, ids=str)
+def test_connections_to_a_localhost_node_port_are_counted(node):
+    node.network.node_a.sysctl({"ipv4/conf/all/route_localnet": 1})
+    node.start(service("web", frontend(b"", node.to("a1", masquerade=True), port=30080)))
+    for ip in (parse_ip("127.0.0.1"), node.address("node-a")):
+        assert node.ask(ip, 30080, "node-a").outcome == "a1"
+    name = "kubeproxy_iptables_localhost_nodeports_accepted_packets_total"
+    assert node.registry.get_sample_value(name) == 1

@@ -39,4 +39,4 @@ def test_damaged_output_still_gives_a_listing_of_unique_lines(rng, noise):
     listing = describe(dict.fromkeys(layout.TABLES, chains))
     described = [line for lines in listing.lines.values() for line in lines]
     assert len(described) == len(set(described))
-    assert list(counters.tallies(chains, chains)) == []
+    assert not any(counters.listed_counts(chains).values())

@@ -1,7 +1,7 @@
 """Keeps the kernel's iptables rules equal to the plans."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry
@@ -47,8 +47,9 @@ class IptablesBackend:
         self._programs = Programs(family, flavor)
         self._metrics = metrics_in(registry)
         self._missing: set[str] = set()
+        self._ruleset: Ruleset | None = None
         # None whenever we do not know what the kernel holds.
-        self._synced: tuple[Ruleset, Drift] | None = None
+        self._drift: Drift | None = None
 
     def probe(self, node: NodePlan) -> None:
         self._programs.require()
@@ -63,7 +64,7 @@ class IptablesBackend:
             )
 
     def resync(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> set[Frontend]:
-        self._synced = None
+        self._drift = None
         ruleset = Ruleset(node, self._inspect_host())
         drift = Drift(self._family, self._flavor, self._programs)
         found = {table: self._programs.read(table) for table in layout.TABLES}
@@ -74,13 +75,12 @@ class IptablesBackend:
         self._write(ruleset, drift, Change(before, after), found)
         for table, chains in after.items():
             self._metrics.owned.labels(self._family, table).set(_count_rules(chains))
-        wanted = {each.frontend for plan in plans.values() for _, each in plan.frontends()}
-        return {frontend for frontend, _ in dispatches(before["nat"])} - wanted
+        return {frontend for frontend, _ in dispatches(before["nat"])} - _frontends(plans.values())
 
     def sync(self, node: NodePlan, changes: Changes) -> None:
-        if self._synced is None:
+        ruleset, drift, self._drift = self._ruleset, self._drift, None
+        if ruleset is None or drift is None:
             raise SyncError("the rules in the kernel are unknown until a full sync succeeds")
-        (ruleset, drift), self._synced = self._synced, None
         if node != ruleset.node:
             # This is rare, and may change any chain or hook.
             plans = {key: plan for key, plan in {**ruleset.plans, **changes}.items() if plan}
@@ -96,26 +96,27 @@ class IptablesBackend:
         """Nothing is left over: iptables can delete a chain in the sync that unhooks it."""
 
     def flushed(self) -> bool:
-        return self._synced is not None and self._synced[1].flushed()
+        return self._drift is not None and self._drift.flushed()
 
     def audit(self) -> Iterator[str | None]:
-        if synced := self._synced:
-            for difference in synced[1].audit():
+        if drift := self._drift:
+            for difference in drift.audit():
                 yield difference
-                if self._synced is None or self._synced[1] is not synced[1]:
+                if self._drift is not drift:
                     return  # A full sync has read the kernel since, or is about to.
 
     def read(self) -> Listing:
         return describe({table: layout.ours(self._programs.read(table)) for table in layout.TABLES})
 
     def tallies(self) -> dict[tuple[Frontend, Tally], int]:
-        if not kernel.has_chain(self._family, self._flavor, "mangle", layout.COUNT_IP.root):
+        if not (ruleset := self._ruleset) or not ruleset.node.service_metrics:
             return {}
-        read = self._programs.read_counters
-        return dict(counters.tallies(read("mangle"), read("filter")))
+        # Copied in one step, as a sync may be changing them.
+        frontends = _frontends(list(ruleset.plans.values()))
+        return dict(counters.tallies(frontends, self._counts("mangle") | self._counts("filter")))
 
     def remove(self) -> bool:
-        self._synced = None
+        self._drift = None
         # Filter goes first, or it would refuse what nat no longer translates.
         removed = [
             self._programs.remove(table, lambda name: name.startswith(layout.PREFIX))
@@ -134,10 +135,15 @@ class IptablesBackend:
             service = ruleset.culprit(error.line)
             raise SyncError(f"{service}: {error}" if service else str(error), service) from None
         drift.record(change, commits)
-        self._synced = ruleset, drift
+        self._ruleset, self._drift = ruleset, drift
         for table in layout.TABLES:
             written = sum(_count_rules(step.write) for step in steps if step.table == table)
             self._metrics.last.labels(self._family, table).set(written)
+
+    def _counts(self, table: str) -> counters.Counts:
+        if self._flavor is IptablesFlavor.NFT:
+            return counters.nft_counts(self._family, table)
+        return counters.listed_counts(self._programs.read(table, counters=True))
 
     def _inspect_host(self) -> Host:
         missing = {name for name in _OPTIONAL if not self._has(name)}
@@ -155,6 +161,10 @@ class IptablesBackend:
 
     def _has(self, extension: str) -> bool:
         return kernel.has_extension(self._family, self._flavor, extension)
+
+
+def _frontends(plans: Iterable[ServicePlan]) -> set[Frontend]:
+    return {each.frontend for plan in plans for _, each in plan.frontends()}
 
 
 def _pinned(chains: Chains) -> Iterator[str]:

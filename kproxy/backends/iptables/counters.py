@@ -1,44 +1,79 @@
 """Reads what the kernel has counted."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple, TypeAlias
 
 from kproxy.backends.base import Tally
-from kproxy.backends.iptables import layout
+from kproxy.backends.iptables import kernel, layout
 from kproxy.backends.iptables.saved import Chains
 from kproxy.backends.iptables.services import COUNTER_RULES, refusal_counter
+from kproxy.core.net import Family
 from kproxy.core.plan import Frontend, Refusal
 from kproxy.host import netlink
 
-_COUNTS = re.compile(r"-c (\d+) (\d+)")
-_COUNTED = re.compile(rf"-g {layout.COUNTERS}(\w+)")
+_LISTED = re.compile(r"-c (\d+) (\d+)")
+_COUNTING_CHAINS = (layout.COUNTERS, layout.REFUSAL_COUNTER)
+
+_RULE_CHAIN, _RULE_EXPRESSIONS, _EXPRESSION_DATA = 2, 4, 2
+_COUNTER_EXPRESSION = netlink.string(1, "counter")
+_COUNTER_BYTES, _COUNTER_PACKETS = 1, 2
 
 _NFACCT = 7 << 8
 _NEW, _GET, _DELETE = _NFACCT | 0, _NFACCT | 1, _NFACCT | 3
 _NAME, _PACKETS = 1, 2
 
 
-def tallies(mangle: Chains, filter_: Chains) -> Iterator[tuple[tuple[Frontend, Tally], int]]:
-    """Pick the counts out of tables that were listed with their counters."""
-    for frontend, frontend_id in _counted(mangle):
-        rules = mangle.get(layout.COUNTERS + frontend_id, ())
-        for tally, rule in zip(COUNTER_RULES, rules, strict=False):
-            if counts := _COUNTS.search(rule):
-                yield (frontend, tally), int(counts[1 if tally is Tally.CONNECTIONS else 2])
+class Count(NamedTuple):
+    packets: int
+    bytes: int
+
+
+# The count of each rule, by chain.
+Counts: TypeAlias = dict[str, list[Count]]
+
+
+def tallies(
+    frontends: Iterable[Frontend], counts: Counts
+) -> Iterator[tuple[tuple[Frontend, Tally], int]]:
+    for frontend in frontends:
+        frontend_id = layout.frontend_id(frontend)
+        traffic = counts.get(layout.COUNTERS + frontend_id, [])
+        # A dump that races with a commit may repeat or skip a rule. The next will have them all.
+        if len(traffic) == len(COUNTER_RULES):
+            for tally, count in zip(COUNTER_RULES, traffic, strict=True):
+                yield (
+                    (frontend, tally),
+                    count.packets if tally is Tally.CONNECTIONS else count.bytes,
+                )
         for refusal in Refusal:
-            for rule in filter_.get(refusal_counter(refusal, frontend_id), ()):
-                if counts := _COUNTS.search(rule):
-                    yield (frontend, Tally[refusal.name]), int(counts[1])
+            for count in counts.get(refusal_counter(refusal, frontend_id), ()):
+                yield (frontend, Tally[refusal.name]), count.packets
 
 
-def _counted(mangle: Chains) -> Iterator[tuple[Frontend, str]]:
-    for name, rules in mangle.items():
-        for rule in (
-            rules if name.startswith((layout.COUNT_IP.root, layout.COUNT_PORT.root)) else ()
-        ):
-            if (jump := _COUNTED.search(rule)) and (frontend := layout.frontend_of(rule)):
-                yield frontend, jump[1]
+def listed_counts(chains: Chains) -> Counts:
+    return {
+        name: [Count(int(found[1]), int(found[2])) for found in map(_LISTED.search, rules) if found]
+        for name, rules in chains.items()
+        if name.startswith(_COUNTING_CHAINS)
+    }
+
+
+def nft_counts(family: Family, table: str) -> Counts:
+    """Ask the kernel itself: iptables would start again at every sync, and might never finish."""
+    counts: Counts = defaultdict(list)
+    for rule in map(netlink.attributes, kernel.nft_rules(family, table)):
+        chain = netlink.text(rule[_RULE_CHAIN])
+        if not chain.startswith(_COUNTING_CHAINS):
+            continue
+        for _, expression in netlink.each_attribute(rule.get(_RULE_EXPRESSIONS, b"")):
+            if expression.startswith(_COUNTER_EXPRESSION):
+                counter = netlink.attributes(netlink.attributes(expression)[_EXPRESSION_DATA])
+                packets, size = counter[_COUNTER_PACKETS], counter[_COUNTER_BYTES]
+                counts[chain].append(Count(int.from_bytes(packets), int.from_bytes(size)))
+    return counts
 
 
 def create_nfacct(name: str) -> bool:

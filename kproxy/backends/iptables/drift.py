@@ -84,7 +84,7 @@ class Drift:
         """Read once, as any read copies the whole table, and compare with that moment's hashes."""
         written = dict(self._written[table])
         found: dict[str, int] = {}
-        with self._programs.dump(table) as lines:
+        with self._programs.save(table) as lines:
             # All chains are declared first, so a chain's last run has its rules.
             for count, (name, rules) in enumerate(saved.each_chain(lines), 1):
                 found[name] = _hash(name, rules)

@@ -25,9 +25,6 @@ _GET_INFO, _GET_ENTRIES = 64, 65
 _INFO = struct.Struct("=32sI5I5III")
 _ENTRIES_HEADER = struct.Struct("@32sI0Q")
 _HOOKS = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
-# An entry's header ends with its length, a word of the kernel's own and two counters.
-_ENTRY_TAIL = {Family.IPV4: struct.Struct("=H4x16x"), Family.IPV6: struct.Struct("=H8x16x")}
-_NO_COUNTS = bytes(16)
 _TARGET_HEADER_SIZE = 32
 _LEGACY_DROP = struct.pack("=i", -1)
 
@@ -40,11 +37,13 @@ class _LegacyAbi(NamedTuple):
     get_match_revision: int
     # The length of an entry before its matches.
     header_size: int
+    # Where the header keeps the length of the whole entry.
+    length_offset: int
 
 
 _ABI = {
-    Family.IPV4: _LegacyAbi(socket.AF_INET, socket.IPPROTO_IP, "ip_tables_names", 66, 112),
-    Family.IPV6: _LegacyAbi(socket.AF_INET6, socket.IPPROTO_IPV6, "ip6_tables_names", 68, 168),
+    Family.IPV4: _LegacyAbi(socket.AF_INET, socket.IPPROTO_IP, "ip_tables_names", 66, 112, 90),
+    Family.IPV6: _LegacyAbi(socket.AF_INET6, socket.IPPROTO_IPV6, "ip6_tables_names", 68, 168, 142),
 }
 
 
@@ -65,9 +64,11 @@ def has_chain(family: Family, flavor: IptablesFlavor, table: str, *chains: str) 
 def has_chain_with_prefix(family: Family, flavor: IptablesFlavor, table: str, prefix: str) -> bool:
     if flavor is IptablesFlavor.LEGACY:
         return _has_legacy_chain(family, table, [prefix])
+    # The kernel sends the chains of every table, and kube-proxy's may be very many.
+    likely = (chain for chain in _nft_dump(_GET_CHAIN, family, table) if prefix.encode() in chain)
     return any(
         netlink.text(chain[_TABLE]) == table and netlink.text(chain[_CHAIN_NAME]).startswith(prefix)
-        for chain in map(netlink.attributes, _nft_dump(_GET_CHAIN, family, table))
+        for chain in map(netlink.attributes, likely)
     )
 
 
@@ -130,10 +131,13 @@ def legacy_size(family: Family, table: str) -> int:
 def legacy_checksum(family: Family, table: str) -> int:
     """Changes with the table's rules, and not with their counters."""
     _, entries = _legacy_entries(family, table)
-    tail, end = _ENTRY_TAIL[family], _ABI[family].header_size
-    while end <= len(entries):
-        entries[end - len(_NO_COUNTS) : end] = _NO_COUNTS
-        end += tail.unpack_from(entries, end - tail.size)[0]
+    abi, offset = _ABI[family], 0
+    halves, words = memoryview(entries).cast("H"), memoryview(entries).cast("Q")
+    # An entry's header ends with its two counters. Entries are aligned for them.
+    length_at, packets_at, size = abi.length_offset // 2, abi.header_size // 8 - 2, len(words)
+    while offset < size:
+        words[offset + packets_at] = words[offset + packets_at + 1] = 0
+        offset += halves[4 * offset + length_at] >> 3
     return zlib.crc32(entries)
 
 

@@ -130,6 +130,11 @@ def identifier(*parts: object) -> str:
     return b32encode(blake2b(repr((VERSION, *parts)).encode(), digest_size=10).digest()).decode()
 
 
+def frontend_id(frontend: Frontend) -> str:
+    """The Service is no part of it, so that counts carry on if the frontend changes hands."""
+    return identifier(str(frontend))
+
+
 def masked(ip: bytes, mask: bytes) -> str:
     """An address under any mask, as iptables prints it."""
     ones = int.from_bytes(mask).bit_count()

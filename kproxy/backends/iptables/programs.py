@@ -1,9 +1,9 @@
 """Runs the iptables programs of one family and flavour."""
 
-import os
 import re
 import shutil
 import subprocess
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +23,9 @@ _COMMIT_LINES = 4000
 _ROOTLESS_COMMIT_LINES = 200
 _EVERY_USER = ["0", "0", "4294967295"]
 _LINE_NUMBER = re.compile(r"\bline:? (\d{1,9})\b")
+# Shared by both families. An nft program starts again whenever anyone commits, and a legacy one
+# gives up on the xtables lock, so one family's churn could starve the other.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class RestoreError(SyncError):
@@ -59,55 +62,41 @@ class Programs:
         """Unhook and delete some chains; return whether there were any."""
         return self.restore([removal(table, self.read(table), is_doomed)]) > 0
 
-    def read(self, table: str) -> Chains:
-        with self.dump(table) as lines:
-            return saved.parse(lines)
+    def read(self, table: str, *, counters: bool = False) -> Chains:
+        """With `counters`, each rule has `-c PACKETS BYTES` in it."""
+        if self._legacy and table not in kernel.legacy_tables(self._family):
+            return {}
+        # Not iptables-save. The nft one fetches every table, whichever it is asked for. The legacy
+        # one takes no lock, and so can see the counters while a commit has them zeroed.
+        return saved.parse(self._run("", "-t", table, "-S", *["-v"] * counters).split("\n"))
 
     def read_chains(self, table: str, names: Iterable[str]) -> Chains:
         """Read only these chains. Raises `RestoreError` if one is missing."""
         listed = self._restore([f"*{table}", *(f"-S {name}" for name in names), "COMMIT"])
         return saved.parse(listed.split("\n"))
 
-    def read_counters(self, table: str) -> Chains:
-        """Read a table, with `-c PACKETS BYTES` in each rule."""
-        if self._lacks(table):
-            return {}
-        # A legacy commit zeroes the counters and then adds them back; the lock hides that moment.
-        listed = self._run("", "-w", str(_LOCK_WAIT_SECONDS), "-t", table, "-S", "-v")
-        return saved.parse(listed.split("\n"))
-
     @contextmanager
-    def dump(self, table: str) -> Iterator[Iterator[str]]:
-        """A table's lines. They show one moment, which has passed once the first has come."""
-        if self._lacks(table):
-            yield iter(())
-            return
-        # The nft flavour's iptables-save fetches every table, whichever it is asked for.
-        command = [f"{self._name}-save"] if self._legacy else [self._name, "-S"]
-        # In memory, because the root file system may be read-only.
-        with os.fdopen(os.memfd_create("stderr"), errors="replace") as complaints:
-            try:
-                process = subprocess.Popen(
-                    [*command, "-t", table],
-                    stdout=subprocess.PIPE,
-                    stderr=complaints,
-                    errors="surrogateescape",
-                )
-            except OSError as error:
-                raise SyncError(f"cannot run {command[0]}: {error.strerror}") from None
-            with process:
-                yield iter(process.stdout or ())
-            if process.returncode:
-                complaints.seek(0)
-                raise SyncError(_failure(command[0], process.returncode, complaints.read()))
-
-    def _lacks(self, table: str) -> bool:
-        return self._legacy and table not in kernel.legacy_tables(self._family)
+    def save(self, table: str) -> Iterator[Iterable[str]]:
+        """Stream a table, holding no lock. It shows a moment from before the first line came."""
+        program = f"{self._name}-save"
+        try:
+            process = subprocess.Popen(
+                [program, "-t", table],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                errors="surrogateescape",
+            )
+        except OSError as error:
+            raise SyncError(f"cannot run {program}: {error.strerror}") from None
+        with process:
+            yield process.stdout or ()
+        if process.returncode:
+            raise SyncError(f"{program} exited {process.returncode}")
 
     def _restore(self, lines: list[str]) -> str:
         text = "\n".join(lines) + "\n"
         try:
-            return self._run("-restore", "-w", str(_LOCK_WAIT_SECONDS), "--noflush", text=text)
+            return self._run("-restore", "--noflush", text=text)
         except SyncError as error:
             if "xtables lock" in str(error):
                 raise LockedError(str(error)) from None
@@ -118,20 +107,22 @@ class Programs:
     def _run(self, suffix: str, *arguments: str, text: str = "") -> str:
         program = self._name + suffix
         try:
-            done = subprocess.run(
-                [program, *arguments],
-                input=text,
-                capture_output=True,
-                errors="surrogateescape",
-                timeout=_TIME_LIMIT_SECONDS,
-                check=False,
-            )
+            with _ONE_AT_A_TIME:
+                done = subprocess.run(
+                    [program, "-w", str(_LOCK_WAIT_SECONDS), *arguments],
+                    input=text,
+                    capture_output=True,
+                    errors="surrogateescape",
+                    timeout=_TIME_LIMIT_SECONDS,
+                    check=False,
+                )
         except OSError as error:
             raise SyncError(f"cannot run {program}: {error.strerror}") from None
         except subprocess.TimeoutExpired:
             raise SyncError(f"{program} did not finish in {_TIME_LIMIT_SECONDS} s") from None
         if done.returncode:
-            raise SyncError(_failure(program, done.returncode, done.stderr))
+            complaint = " ".join(done.stderr.split())
+            raise SyncError(f"{program} exited {done.returncode}: {complaint:.500}")
         return done.stdout
 
 
@@ -140,7 +131,3 @@ def _nft_commit_size() -> int:
         if Path("/proc/self/uid_map").read_text().split() != _EVERY_USER:
             return _ROOTLESS_COMMIT_LINES
     return _COMMIT_LINES
-
-
-def _failure(program: str, status: int, complaints: str) -> str:
-    return f"{program} exited {status}: {' '.join(complaints.split()):.500}"

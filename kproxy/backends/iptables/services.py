@@ -62,7 +62,7 @@ class ServiceRules:
         owner = owner_label(self._key, port.port)
         port_id = identifier(*self._key, port.name, int(port.protocol), port.port)
         for plan in port.frontends:
-            frontend_id = identifier(port_id, str(plan.frontend))
+            frontend_id = layout.frontend_id(plan.frontend)
             rules = self._route(port, plan, port_id, frontend_id)
             self.tables["nat"][layout.FRONTEND + frontend_id] = rules
 
