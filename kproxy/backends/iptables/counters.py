@@ -17,9 +17,19 @@ from kproxy.host import netlink
 _LISTED = re.compile(r"-c (\d+) (\d+)")
 _COUNTING_CHAINS = (layout.COUNTERS, layout.REFUSAL_COUNTER)
 
-_RULE_CHAIN, _RULE_EXPRESSIONS, _EXPRESSION_DATA = 2, 4, 2
-_COUNTER_EXPRESSION = netlink.string(1, "counter")
-_COUNTER_BYTES, _COUNTER_PACKETS = 1, 2
+# A rule's netlink attributes: its table, its chain, and later a counter expression. One pattern is
+# several times quicker than taking them apart, and a scrape reads six rules for each frontend.
+_COUNTING_RULE = re.compile(
+    rb"""
+    .... (?:mangle|filter)\0\0
+    .... (?P<chain>(?:%b)[-\w]+)\0
+    .*? counter\0 ....
+    (?:\x04\0\x03\0)? .... (?P<bytes>.{8})  # Some processors need padding before each number.
+    (?:\x04\0\x03\0)? .... (?P<packets>.{8})
+    """
+    % "|".join(_COUNTING_CHAINS).encode(),
+    re.DOTALL | re.VERBOSE,
+)
 
 _NFACCT = 7 << 8
 _NEW, _GET, _DELETE = _NFACCT | 0, _NFACCT | 1, _NFACCT | 3
@@ -64,15 +74,10 @@ def listed_counts(chains: Chains) -> Counts:
 def nft_counts(family: Family, table: str) -> Counts:
     """Ask the kernel itself: iptables would start again at every sync, and might never finish."""
     counts: Counts = defaultdict(list)
-    for rule in map(netlink.attributes, kernel.nft_rules(family, table)):
-        chain = netlink.text(rule[_RULE_CHAIN])
-        if not chain.startswith(_COUNTING_CHAINS):
-            continue
-        for _, expression in netlink.each_attribute(rule.get(_RULE_EXPRESSIONS, b"")):
-            if expression.startswith(_COUNTER_EXPRESSION):
-                counter = netlink.attributes(netlink.attributes(expression)[_EXPRESSION_DATA])
-                packets, size = counter[_COUNTER_PACKETS], counter[_COUNTER_BYTES]
-                counts[chain].append(Count(int.from_bytes(packets), int.from_bytes(size)))
+    for rule in kernel.nft_rules(family, table):
+        if found := _COUNTING_RULE.match(rule):
+            count = Count(int.from_bytes(found["packets"]), int.from_bytes(found["bytes"]))
+            counts[found["chain"].decode()].append(count)
     return counts
 
 
