@@ -1,0 +1,58 @@
+# Removes kproxy's rules from every node. Stop kproxy first: a pod here fails, and is tried again,
+# for as long as kproxy runs on its node. The rules of a running kube-proxy stay.
+#
+#   kubectl apply -f deploy/cleanup.yaml
+#   kubectl --namespace kube-system rollout status daemonset/kproxy-cleanup
+#   kubectl delete -f deploy/cleanup.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: kproxy-cleanup
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: kproxy-cleanup
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: kproxy-cleanup
+    spec:
+      automountServiceAccountToken: false
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      terminationGracePeriodSeconds: 1
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      initContainers:
+        - name: cleanup
+          image: localhost/kproxy:0.1.0
+          imagePullPolicy: IfNotPresent
+          args: [--cleanup]
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN, NET_RAW]
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+      # A DaemonSet's pod cannot finish, so being ready is how it says that its node is clean.
+      containers:
+        - name: done
+          image: localhost/kproxy:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [sleep, infinity]
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+            runAsUser: 65534
+            seccompProfile: {type: RuntimeDefault}
+      volumes:
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}
