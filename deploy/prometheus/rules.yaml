@@ -1,0 +1,67 @@
+# Without the Prometheus Operator, use what is under `spec` as a rule file.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: kproxy
+  namespace: kube-system
+spec:
+  groups:
+    - name: kproxy
+      rules:
+        - alert: KproxyDown
+          expr: up{job="kproxy"} == 0
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: kproxy on {{ $labels.instance }} cannot be scraped.
+
+        - alert: KproxyAbsent
+          expr: absent(up{job="kproxy"})
+          for: 15m
+          labels: {severity: critical}
+          annotations:
+            summary: Prometheus finds no kproxy to scrape.
+
+        # An old sync alone is no fault: a quiet cluster needs none.
+        - alert: KproxySyncStale
+          expr: |
+            time() - kubeproxy_sync_proxy_rules_last_timestamp_seconds{job="kproxy"} > 120
+            and kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds
+              > kubeproxy_sync_proxy_rules_last_timestamp_seconds
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: Changes are not reaching the {{ $labels.ip_family }} rules on {{ $labels.instance }}.
+
+        - alert: KproxySyncsFailing
+          expr: |
+            rate(kubeproxy_sync_proxy_rules_nftables_sync_failures_total{job="kproxy"}[5m]) > 0
+            or rate(kubeproxy_sync_proxy_rules_iptables_restore_failures_total{job="kproxy"}[5m]) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.ip_family }} syncs keep failing on {{ $labels.instance }}."
+
+        - alert: KproxyServicesSetAside
+          expr: kproxy_services_set_aside{job="kproxy"} > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: The kernel on {{ $labels.instance }} refuses the rules of some Services.
+
+        # On a quiet cluster this metric rises to about 50 between the renewals of a watch.
+        - alert: KproxyApiServerLost
+          expr: max by (instance) (kproxy_api_staleness_seconds{job="kproxy"}) > 180
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: kproxy on {{ $labels.instance }} hears nothing from the API server.
+
+        # Only the internal policy: load balancers avoid a node that has no endpoint for them.
+        - alert: KproxyNoLocalEndpoints
+          expr: |
+            kubeproxy_sync_proxy_rules_no_local_endpoints_total{job="kproxy", traffic_policy="internal"} > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.instance }} drops traffic to a Service with internalTrafficPolicy: Local."

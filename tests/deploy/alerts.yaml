@@ -1,0 +1,109 @@
+# For `promtool test rules`. Each alert has a node that must set it off and one that must not.
+rule_files: [rules.yaml]
+tests:
+  - name: a target that stays down, but not one that restarts
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kproxy", instance="bad"}', values: 0x20}
+      - {series: 'up{job="kproxy", instance="good"}', values: 1x17 0 0 0}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: KproxyAbsent}
+      - eval_time: 20m
+        alertname: KproxyDown
+        exp_alerts:
+          - exp_labels: {job: kproxy, instance: bad, severity: critical}
+            exp_annotations: {summary: kproxy on bad cannot be scraped.}
+
+  - name: no target at all
+    interval: 1m
+    input_series:
+      - {series: 'up{job="other"}', values: 1x20}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: KproxyAbsent
+        exp_alerts:
+          - exp_labels: {job: kproxy, severity: critical}
+            exp_annotations: {summary: Prometheus finds no kproxy to scrape.}
+
+  - name: a change that waits, but neither a quiet node nor a busy one
+    interval: 1m
+    input_series:
+      - series: kubeproxy_sync_proxy_rules_last_timestamp_seconds{job="kproxy", instance="bad", ip_family="IPv4"}
+        values: 1x20
+      - series: kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds{job="kproxy", instance="bad", ip_family="IPv4"}
+        values: 2x20
+      - series: kubeproxy_sync_proxy_rules_last_timestamp_seconds{job="kproxy", instance="quiet", ip_family="IPv4"}
+        values: 2x20
+      - series: kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds{job="kproxy", instance="quiet", ip_family="IPv4"}
+        values: 1x20
+      - series: kubeproxy_sync_proxy_rules_last_timestamp_seconds{job="kproxy", instance="busy", ip_family="IPv4"}
+        values: 0+60x20
+      - series: kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds{job="kproxy", instance="busy", ip_family="IPv4"}
+        values: 1+60x20
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: KproxySyncStale
+        exp_alerts:
+          - exp_labels: {job: kproxy, instance: bad, ip_family: IPv4, severity: critical}
+            exp_annotations: {summary: Changes are not reaching the IPv4 rules on bad.}
+
+  - name: syncs that keep failing in either mode, but not one failure
+    interval: 1m
+    input_series:
+      - series: kubeproxy_sync_proxy_rules_nftables_sync_failures_total{job="kproxy", instance="a", ip_family="IPv4"}
+        values: 0+1x20
+      - series: kubeproxy_sync_proxy_rules_iptables_restore_failures_total{job="kproxy", instance="b", ip_family="IPv6"}
+        values: 0+1x20
+      - series: kubeproxy_sync_proxy_rules_nftables_sync_failures_total{job="kproxy", instance="good", ip_family="IPv4"}
+        values: 0x17 1 1 1
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: KproxySyncsFailing
+        exp_alerts:
+          - exp_labels: {job: kproxy, instance: a, ip_family: IPv4, severity: warning}
+            exp_annotations: {summary: IPv4 syncs keep failing on a.}
+          - exp_labels: {job: kproxy, instance: b, ip_family: IPv6, severity: warning}
+            exp_annotations: {summary: IPv6 syncs keep failing on b.}
+
+  - name: a Service whose rules stay refused
+    interval: 1m
+    input_series:
+      - {series: 'kproxy_services_set_aside{job="kproxy", instance="bad"}', values: 1x20}
+      - {series: 'kproxy_services_set_aside{job="kproxy", instance="good"}', values: 0x20}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: KproxyServicesSetAside
+        exp_alerts:
+          - exp_labels: {job: kproxy, instance: bad, severity: warning}
+            exp_annotations: {summary: The kernel on bad refuses the rules of some Services.}
+
+  - name: a silent API server, but not an idle one
+    interval: 1m
+    input_series:
+      - series: kproxy_api_staleness_seconds{job="kproxy", instance="bad", resource="services"}
+        values: 0+60x20
+      - series: kproxy_api_staleness_seconds{job="kproxy", instance="bad", resource="nodes"}
+        values: 0+60x20
+      - series: kproxy_api_staleness_seconds{job="kproxy", instance="good", resource="services"}
+        values: 65x20
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: KproxyApiServerLost
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations: {summary: kproxy on bad hears nothing from the API server.}
+
+  - name: no local endpoint under the internal policy, but not under the external one
+    interval: 1m
+    input_series:
+      - series: kubeproxy_sync_proxy_rules_no_local_endpoints_total{job="kproxy", instance="bad", traffic_policy="internal"}
+        values: 1x20
+      - series: kubeproxy_sync_proxy_rules_no_local_endpoints_total{job="kproxy", instance="good", traffic_policy="external"}
+        values: 1x20
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: KproxyNoLocalEndpoints
+        exp_alerts:
+          - exp_labels: {job: kproxy, instance: bad, traffic_policy: internal, severity: warning}
+            exp_annotations:
+              summary: "bad drops traffic to a Service with internalTrafficPolicy: Local."
