@@ -63,7 +63,10 @@ def unreachable(server: str, proxy: str | None, error: Exception) -> ApiError:
     """Explain a connection that failed."""
     cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
     reason = one_line(str(cause)) or type(cause).__name__
-    advice = "check that it is up, and the address in the kubeconfig or --master"
+    advice = (
+        "check that it is up, and the address in the kubeconfig or --master "
+        "(apiServer in the DaemonSet's ConfigMap)"
+    )
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         reason = one_line(str(error.certificate_error))
         advice = "check the kubeconfig's certificate-authority, server and tls-server-name"
