@@ -5,12 +5,15 @@ SOAK_FLAGS ?=
 
 BIN := .venv/bin
 PACKAGES := conntrack git iproute2 iptables nftables openssl python3-nftables python3-venv util-linux
+UNPACKED := .cache/packages
+KIND_KUBECTL := kubectl --context kind-kproxy
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command 'make lock' pyproject.toml
 
 .PHONY: test demo bench soak lint parity setup packages lock
+.PHONY: image e2e kind-up kind-down
 
-test: lint
+test: lint $(UNPACKED)/prometheus
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 lint: setup
@@ -32,10 +35,39 @@ bench: setup
 soak: setup
 	$(BIN)/python -m soak $(SOAK_FLAGS)
 
+image:
+	deploy/build-image
+
+e2e: setup $(UNPACKED)/containerd
+	@scripts/install-packages buildah debian-archive-keyring mmdebstrap
+	$(BIN)/python -m e2e.images
+	$(BIN)/pytest e2e --exitfirst --verbose $(PYTEST_FLAGS)
+
+kind-up:
+	deploy/build-image .cache/kproxy.tar
+	kind get clusters | grep -qx kproxy || kind create cluster --name kproxy --config deploy/kind.yaml
+	kind load image-archive --name kproxy .cache/kproxy.tar
+	$(KIND_KUBECTL) apply --filename deploy/daemonset.yaml
+	$(KIND_KUBECTL) --namespace kube-system rollout status daemonset/kproxy --timeout 4m
+	$(KIND_KUBECTL) --namespace kube-system rollout status deployment/coredns --timeout 4m
+	e2e/check --context kind-kproxy
+
+kind-down:
+	kind delete cluster --name kproxy
+
 setup: packages .venv/installed
 
 packages:
 	@scripts/install-packages $(PACKAGES)
+
+# Newer distributions have promtool in a package of its own.
+$(UNPACKED)/prometheus:
+	@scripts/unpack-packages $(UNPACKED) '^(prometheus|promtool)$$'
+	@touch $@
+
+$(UNPACKED)/containerd:
+	@scripts/unpack-packages $(UNPACKED) catatonit containerd containernetworking-plugins runc
+	@touch $@
 
 .venv/installed: requirements/dev.txt | packages
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

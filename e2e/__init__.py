@@ -1,0 +1,1 @@
+"""The shipped image and manifests, on real kubelets."""

@@ -1,0 +1,30 @@
+"""Answers with the name of its node, and the client's address as it saw it."""
+
+import os
+import signal
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+QUIET_SECONDS = 5
+
+asked = threading.Event()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self) -> None:
+        asked.set()
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(f"{os.environ['NODE_NAME']} {self.client_address[0]}".encode())
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+server = ThreadingHTTPServer(("", 8080), Handler)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+signal.sigwait([signal.SIGTERM])
+# Drain, as a well-behaved server does: the proxies hear of the deletion no sooner than kubelet.
+while asked.wait(QUIET_SECONDS):
+    asked.clear()
