@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from soak.report import Report
-from testbed import rules, wait
+from testbed import config, rules, wait
 from testbed.background import Background
 from testbed.cluster import Cluster
 from testbed.process import Process
 from testbed.stream import Stream
 from testbed.workload import Workload
 
-FLAGS = ("--iptables-sync-period=5s",)
-_OTHER_SETTINGS = ("--iptables-masquerade-bit=13", "--masquerade-all", "--cluster-cidr=")
+_SYNC_PERIOD = "5s"
+FLAGS = (f"--iptables-sync-period={_SYNC_PERIOD}",)
 _STORM_CHANGES = 500
 
 
@@ -48,8 +48,14 @@ def sigkill(scene: Scene) -> None:
 
 
 def other_settings(scene: Scene) -> None:
-    proxy = scene.cluster.proxy
-    proxy.restart(*FLAGS, scene.chance.choice([f for f in _OTHER_SETTINGS if f not in proxy.flags]))
+    flag = scene.chance.choice(["--masquerade-all", "--detect-local-mode=NodeCIDR"])
+    scene.cluster.proxy.restart(*FLAGS, flag)
+
+
+def other_mark(scene: Scene) -> None:
+    """In nftables mode this replaces the whole table, as another layout does."""
+    bit = scene.chance.randrange(15, 30)
+    scene.cluster.proxy.restart(config.masquerade_bit(scene.cluster, bit, _SYNC_PERIOD))
 
 
 def second_kproxy(scene: Scene) -> None:
@@ -111,7 +117,7 @@ def api_outage(scene: Scene) -> None:
 @contextmanager
 def _damage(scene: Scene, what: str) -> Iterator[None]:
     earlier = len(scene.stream.excused)
-    with scene.stream.excusing():
+    with rules.damaged(scene.cluster.proxy, scene.stream):
         yield
     if failures := scene.stream.excused[earlier:]:
         scene.report.timings[f"failing after {what}"].append(failures[-1].at - failures[0].at)
@@ -121,5 +127,5 @@ def _logs(process: Process, text: str, since: int) -> None:
     process.until(lambda: text in process.output()[since:], f"kproxy to log {text!r}")
 
 
-RESTARTS: tuple[Fault, ...] = (sigterm, sigkill, other_settings, second_kproxy)
+RESTARTS: tuple[Fault, ...] = (sigterm, sigkill, other_settings, other_mark, second_kproxy)
 OTHERS: tuple[Fault, ...] = (storm, flush, flush_amid_churn, edit, commit_elsewhere, api_outage)

@@ -76,11 +76,14 @@ def _half(scene: Scene, choices: Sequence[Fault], seconds: float) -> None:
         next_check = min(time.monotonic() + between_checks, end)
         while time.monotonic() < next_check:
             fault = next(deck)
-            print(f"{time.strftime('%X')} {fault.__name__}", flush=True)
+            lost = len(scene.stream.lost)
+            _say(fault.__name__)
             fault(scene)
             scene.report.faults[fault.__name__] += 1
             scene.stream.lap()
             time.sleep(seconds / _FAULTS_PER_HALF / 2)
+            if len(scene.stream.lost) > lost:
+                _say(f"lost: {scene.stream.lost[lost]}")
         _check(scene)
 
 
@@ -100,12 +103,16 @@ def _check(scene: Scene) -> None:
             int(proxy.metric("process_open_fds")),
         )
     report.usage.append(usage)
-    print(
-        f"{time.strftime('%X')} {scene.stream.made:,} made, {len(scene.stream.lost)} lost, "
+    _say(
+        f"{scene.stream.made:,} made, {len(scene.stream.lost)} lost, "
         f"rules {'differ' if report.differences[-1] else 'right'}, "
-        f"{usage.mebibytes:.1f} MiB, {usage.descriptors} descriptors",
-        flush=True,
+        f"{usage.mebibytes:.1f} MiB, {usage.descriptors} descriptors"
     )
+
+
+def _say(text: str) -> None:
+    """With the time as kproxy's log has it."""
+    print(time.strftime("%X", time.gmtime()), text, flush=True)
 
 
 def _probe(proxy: Proxy, report: Report) -> None:

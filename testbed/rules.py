@@ -2,11 +2,14 @@
 
 import re
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
+from testbed import wait
 from testbed.network import Family
 from testbed.probe import Target
 from testbed.proxy import Proxy, Setup
+from testbed.stream import Stream
 
 _TABLES = ("nat", "filter", "mangle")
 
@@ -37,6 +40,16 @@ def installed(proxy: Proxy) -> set[tuple[str, Setup]]:
             if re.search(chains, saved):
                 found.add((name, setup))
     return found
+
+
+@contextmanager
+def damaged(proxy: Proxy, stream: Stream) -> Iterator[None]:
+    """Count the stream's failures apart, until the proxy has got over what the block does."""
+    with stream.excusing():
+        yield
+        stream.recover()
+        # A connection that happens on the ports of one that failed would meet the same fate.
+        wait.until(lambda: not _unanswered(proxy), "conntrack to be cleaned")
 
 
 def flush(proxy: Proxy) -> None:
@@ -102,6 +115,14 @@ def add_chain(proxy: Proxy, target: Target) -> None:
 
 
 EDITS: tuple[Callable[[Proxy, Target], None], ...] = (remove_frontend, replace_rule, add_chain)
+
+
+def _unanswered(proxy: Proxy) -> str:
+    """The conntrack entries of TCP connections that nobody has answered."""
+    return "".join(
+        proxy.run("conntrack", "-L", "-f", family.lower(), "-p", "tcp", "--state", "SYN_SENT")
+        for family in Family
+    )
 
 
 def _nat_rules(proxy: Proxy, containing: str) -> list[str]:

@@ -1,0 +1,22 @@
+"""These tests damage their node, so they share a cluster only with each other."""
+
+import pytest
+
+from testbed.cluster import Cluster
+from testbed.proxy import Implementation
+from tests.faults.support import FLAGS
+
+
+@pytest.fixture(scope="session")
+def battered_cluster(control_plane, setup, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(f"faults-{setup}")
+    with Cluster(control_plane, Implementation.KPROXY, setup, folder, FLAGS) as cluster:
+        cluster.proxies[1].process.stop()  # all the traffic goes through node-a
+        yield cluster
+
+
+@pytest.fixture
+def cluster(battered_cluster):
+    battered_cluster.use_flags(*FLAGS)
+    yield battered_cluster
+    battered_cluster.reset()

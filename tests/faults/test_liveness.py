@@ -1,0 +1,66 @@
+"""/livez fails when a restart would help, and only then."""
+
+import pytest
+
+from testbed import wait
+from testbed.workload import Workload
+from tests.faults import saboteur
+from tests.faults.support import FLAGS, RATE, in_one_setup, logged, nothing_lost, sabotaged
+
+pytestmark = in_one_setup
+
+WATCH = "kproxy.daemon.feed:Feed.update"
+SYNC = "kproxy.daemon.programmer:Programmer.apply"
+WATCHDOG = "kproxy.daemon.watchdog:Watchdog._glance"
+CLEANER = "kproxy.host.conntrack.flows"
+
+
+def provoke(cluster, switch):
+    """Turn the fault on, and make a change that every part has to act on."""
+    cluster.proxy.wait_ready()
+    switch.touch()
+    with cluster.unsynced():
+        cluster.service("a1", protocol="UDP")
+
+
+@pytest.mark.parametrize("part", [WATCH, SYNC, WATCHDOG, CLEANER])
+def test_a_part_that_dies_ends_the_process_and_the_rules_serve_on(cluster, part, tmp_path):
+    web, switch = cluster.service("a1"), tmp_path / "switch"
+    with sabotaged(cluster.proxy, saboteur.crash_in, switch, part) as process:
+        provoke(cluster, switch)
+        assert process.wait() == 1
+        assert "ZeroDivisionError" in process.output()
+    cluster.expect("pod", web.cluster_ip, {"a1"})
+
+
+@pytest.mark.parametrize("part", [SYNC, WATCHDOG, CLEANER])
+def test_a_thread_that_hangs_fails_livez(cluster, part, tmp_path):
+    switch = tmp_path / "switch"
+    with sabotaged(cluster.proxy, saboteur.hang_in, switch, part):
+        provoke(cluster, switch)
+        wait.eventually(lambda: cluster.proxy.health("/livez").status, 503)
+
+
+def test_rules_serve_through_an_api_outage_and_a_restart_within_it(cluster):
+    workload, proxy, control_plane = Workload(cluster), cluster.proxy, cluster.control_plane
+
+    def staleness():
+        return min(proxy.samples("kproxy_api_staleness_seconds"))
+
+    with nothing_lost(workload.stream(RATE)) as stream:
+        control_plane.api_server.kill()
+        try:
+            logged(proxy.process, "cannot reach the API server")
+            wait.until(lambda: staleness() > 2, "two sync periods without news")
+            wait.eventually(lambda: proxy.health("/livez").status, 200)
+
+            proxy.process.stop()
+            proxy.start(*FLAGS)
+            logged(proxy.process, "cannot reach the API server")
+            assert proxy.health("/livez").status == 200
+            assert proxy.health("/readyz").status == 503
+            stream.lap()
+        finally:
+            control_plane.start_api_server()
+        proxy.wait_ready()
+        cluster.expect("pod", cluster.service("b1").cluster_ip, {"b1"})

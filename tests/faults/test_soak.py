@@ -1,0 +1,38 @@
+"""`make soak`, in short, and that its instruments can fail."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from soak.report import Report, Usage
+from testbed import wait
+from testbed.workload import Workload
+from tests.faults.support import RATE, in_one_setup
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.usefixtures("control_plane")  # has the programs fetched while there is a network
+def test_a_short_soak_passes(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    command = [sys.executable, "-m", "soak", "--seconds=12", "--services=4", "--rate=500"]
+    done = subprocess.run(
+        command, cwd=request.config.rootpath, stdout=subprocess.PIPE, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout
+    assert re.search(r"^new connections +[1-9]", done.stdout, re.MULTILINE)
+
+
+@in_one_setup
+def test_the_stream_counts_what_a_node_without_rules_loses(cluster):
+    with Workload(cluster).stream(RATE) as stream:
+        cluster.proxy.process.stop()
+        cluster.proxy.run("nft", "flush ruleset")
+        kinds = {(protocol, held) for protocol in ("TCP", "UDP") for held in (True, False)}
+        wait.eventually(lambda: {(f.target.protocol, f.held) for f in list(stream.lost)}, kinds)
+
+    report = Report()
+    report.lost, report.differences = stream.lost[:1], ["", "+ a rule"]
+    report.usage = [Usage(60, 30), Usage(90, 60)]
+    assert len(report.problems()) == 4
