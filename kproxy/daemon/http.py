@@ -20,7 +20,8 @@ Handler: TypeAlias = Callable[[web.BaseRequest], Awaitable[web.Response]]
 CONNECTION_SECONDS = 30
 MAX_CONNECTIONS = 256
 MAX_HEADERS = 64
-BIND_RETRY_SECONDS = 5
+# In a takeover kube-proxy has the ports until it stops, and load balancers keep probing them.
+BIND_RETRY_SECONDS = 1
 
 # Anyone who can reach a port can send nonsense, and must not be able to fill the log with it.
 _requests_log = logging.getLogger("kproxy.requests")

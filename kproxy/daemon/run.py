@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 import signal
 import sys
 from collections.abc import Coroutine
@@ -38,6 +39,9 @@ def run(settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT. The rules stay in place."""
     privileges.require_net_admin()
     sys.setswitchinterval(_SWITCH_SECONDS)
+    # The usual soft limit of 1024 is less than health check ports and idle clients can take.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     until_signalled(_serve(settings))
 
 
