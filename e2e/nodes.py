@@ -1,13 +1,15 @@
 """Whose rules the nodes have, as the host's own nft and iptables see them."""
 
+import re
+
 from e2e.cluster import ROOT, Cluster
 from e2e.machine import Machine
 
 
 def proxies_with_rules(machine: Machine) -> set[str]:
     rules = machine.run("sh", "-ec", "nft list tables; iptables-nft-save; iptables-legacy-save")
-    telltales = {"kproxy": "kproxy", "kube-proxy": "kube-svc-"}
-    return {proxy for proxy, telltale in telltales.items() if telltale in rules.lower()}
+    telltales = {"kproxy": r"^table ip6? kproxy|^:KPROXY", "kube-proxy": r"^:KUBE-SVC-"}
+    return {proxy for proxy, telltale in telltales.items() if re.search(telltale, rules, re.M)}
 
 
 def await_rules(cluster: Cluster, *expected: set[str]) -> None:
