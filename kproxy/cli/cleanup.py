@@ -5,7 +5,7 @@ import logging
 from kproxy.backends import kube_proxy, modes
 from kproxy.daemon import instance
 from kproxy.errors import KproxyError
-from kproxy.host import privileges
+from kproxy.host import privileges, sysctls
 
 log = logging.getLogger(__name__)
 
@@ -18,17 +18,22 @@ def run() -> None:
         raise KproxyError("a kproxy is running here and would restore its rules; stop it first")
     with lock:
         try:
-            for name in modes.remove_all_but(None):
-                log.info("removed kproxy's %s rules", name)
-            _remove_kube_proxy()
+            _remove()
         except OSError as error:
             raise KproxyError(f"cannot remove the rules: {error}") from None
 
 
-def _remove_kube_proxy() -> None:
+def _remove() -> None:
+    ours = list(modes.remove_all_but(None))
+    if ours:
+        log.info("removed kproxy's rules: %s", ", ".join(ours))
     leftovers = kube_proxy.leftovers()
     if leftovers and kube_proxy.is_running():
         log.info("kube-proxy is running, so its rules stay")
-    elif leftovers:
+        return
+    if leftovers:
         kube_proxy.remove_leftovers()
         log.info("removed kube-proxy's %s", ", ".join(leftovers))
+    if ours:
+        # The rule that made it safe has gone with the others.
+        sysctls.disable_route_localnet()

@@ -10,6 +10,7 @@ log = logging.getLogger(__name__)
 
 _SYSCTLS = Path("/proc/sys")
 _HASHSIZE = Path("/sys/module/nf_conntrack/parameters/hashsize")
+_ROUTE_LOCALNET = "net/ipv4/conf/all/route_localnet"
 _OOM_SCORE_ADJ = Path("/proc/self/oom_score_adj")
 
 # Scaling by CPUs stops here, or a large machine would spend gigabytes on the table.
@@ -44,7 +45,11 @@ def tune_conntrack(settings: Conntrack) -> None:
 
 def enable_route_localnet() -> None:
     """Let a packet sent to 127.0.0.1 leave the node once it is translated."""
-    _set(_SYSCTLS / "net/ipv4/conf/all/route_localnet", 1)
+    _set(_SYSCTLS / _ROUTE_LOCALNET, 1)
+
+
+def disable_route_localnet() -> None:
+    _set(_SYSCTLS / _ROUTE_LOCALNET, 0)
 
 
 def set_oom_score(value: int) -> None:

@@ -9,7 +9,7 @@ import yaml
 
 from testbed import objects, wait
 from testbed.network import IPV4
-from testbed.probe import REFUSED, Flow, Target
+from testbed.probe import DROPPED, REFUSED, Flow, Target
 from testbed.proxy import Implementation, Proxy, Setup
 
 KPROXY = str(Path(sys.executable).with_name("kproxy"))
@@ -111,3 +111,19 @@ def test_localhost_can_be_added_to_the_primary_address(cluster):
     )
     cluster.expect("node-a", [web.node_port, localhost], {"a1"})
     cluster.expect("outside", secondary, {REFUSED})
+
+
+def test_loopback_stays_private_after_localhost_node_ports_are_gone(fresh_cluster):
+    cluster, private = fresh_cluster, Target("127.0.0.5", 8080)
+    neighbour, proxy = cluster.network["outside"], cluster.proxy
+    neighbour.sysctl({"ipv4/conf/all/route_localnet": 1})
+    neighbour.ip(f"route add {private.address} via {cluster.address('node-a')} table local")
+    proxy.restart("--iptables-localhost-nodeports=true")
+    proxy.restart("--iptables-localhost-nodeports=false")
+    assert proxy.run("cat", "/proc/sys/net/ipv4/conf/all/route_localnet") == "1\n"
+    cluster.expect("outside", private, {DROPPED})
+
+    proxy.process.stop()
+    proxy.run(KPROXY, "--cleanup")
+    cluster.expect("outside", private, {DROPPED})
+    cluster.expect("node-a", private, {"node-a"})

@@ -126,7 +126,8 @@ def _filter(node: NodePlan, host: Host) -> Chains:
             *(f"{within('-d', cidr)}-g KPROXY-UNSERVED" for cidr in node.service_cidrs),
         ),
         "KPROXY-INPUT": (
-            *([f"{guard} -j DROP"] if node.localhost_node_ports else ()),
+            # route_localnet outlives the settings that asked for it, so this is always there.
+            *([f"{guard} -j DROP"] if node.family is Family.IPV4 else ()),
             _REFUSE,
             f"-j {layout.HEALTH_PORTS.root}",
         ),

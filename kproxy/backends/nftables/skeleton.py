@@ -46,7 +46,7 @@ def chains(node: NodePlan) -> Iterator[Chain]:
     layout = layout_of(node.family)
     yield Chain(marker(node), ())
     yield _postrouting(layout, node)
-    if node.localhost_node_ports:
+    if node.family is Family.IPV4:
         yield _localhost_guard()
     if node.service_metrics:
         yield from _byte_counters(layout)
@@ -97,11 +97,14 @@ def _postrouting(layout: Layout, node: NodePlan) -> Chain:
 
 
 def _localhost_guard() -> Chain:
-    """route_localnet would otherwise open the node's loopback listeners to its neighbours."""
+    """route_localnet would otherwise open the node's loopback listeners to its neighbours.
+
+    The sysctl outlives the settings that asked for it, so the guard is always there.
+    """
     loopback = LOOPBACK[Family.IPV4]
     rules = (
         f"ip daddr != {loopback} return",
-        f"ip saddr {loopback} return",
+        "meta iiftype loopback return",
         "ct state established,related return",
         "ct status dnat return",
         "drop",
