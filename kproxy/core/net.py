@@ -11,7 +11,7 @@ from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 
 from msgspec import Struct
 
-_DOTTED_QUAD = re.compile(r"(?:^|(?<=:))[0-9]{1,8}(?:\.[0-9]{1,8}){3}\Z")
+_DOTTED_QUAD = re.compile(r"(?:^|(?<=:))[0-9]{1,99}(?:\.[0-9]{1,99}){3}\Z")
 _IPV4_MAPPED = bytes(10) + b"\xff\xff"
 
 
@@ -88,10 +88,13 @@ class Cidr(Struct, frozen=True, order=True, gc=False):
             ip = parse_ip(address)
         except ValueError:
             ip = b""
-        if not (ip and re.fullmatch("[0-9]{1,3}", digits) and int(digits) <= 8 * len(ip)):
+        length = int(digits) if re.fullmatch("[0-9]{1,99}", digits) else -1
+        if len(ip) == 4 and ":" in address:
+            length -= 8 * len(_IPV4_MAPPED)
+        if not (ip and 0 <= length <= 8 * len(ip)):
             raise ValueError(f"{text!r} is not a CIDR such as 10.244.0.0/16")
-        host_bits = 8 * len(ip) - int(digits)
-        return cls((int.from_bytes(ip) >> host_bits << host_bits).to_bytes(len(ip)), int(digits))
+        host_bits = 8 * len(ip) - length
+        return cls((int.from_bytes(ip) >> host_bits << host_bits).to_bytes(len(ip)), length)
 
     @classmethod
     def host(cls, ip: bytes) -> "Cidr":

@@ -52,9 +52,9 @@ def plan_node(
     ips = (policy.bind_address, *node.ips)
     primary_ip = next((ip for ip in ips if ip and Family.of(ip) is family), None)
     cidrs = policy.node_port_addresses
-    if policy.node_ports_on_primary:
-        # A family in which the node has no IP is left open, as kube-proxy leaves it.
-        cidrs = (*cidrs, Cidr.host(primary_ip)) if primary_ip else ()
+    if policy.node_ports_on_primary and primary_ip:
+        cidrs = (*cidrs, Cidr.host(primary_ip))
+    # A family with no range is left open, as kube-proxy leaves it.
     ranges = tuple(cidr for cidr in ranges_of(family, cidrs) if cidr.length)
     loopback = LOOPBACK[Family.IPV4]
     covers_loopback = not ranges or any(r.ip in loopback or loopback.ip in r for r in ranges)

@@ -64,7 +64,6 @@ def service_info(service: Service, family: Family) -> ServiceInfo | None:
     if not cluster_ips:
         return None
     ingress = service.status.load_balancer.ingress
-    ranges = read.each("loadBalancerSourceRanges", spec.load_balancer_source_ranges, Cidr.parse)
     external_policy = _policy(spec.external_traffic_policy)
     checks_health = external_policy is TrafficPolicy.LOCAL and is_port(spec.health_check_node_port)
     return ServiceInfo(
@@ -76,8 +75,7 @@ def service_info(service: Service, family: Family) -> ServiceInfo | None:
         load_balancer_ips=read.ips(
             "load balancer ingress", (i.ip for i in ingress if i.ip and i.ip_mode == "VIP")
         ),
-        # A /0 swallows every other range, and then restricts nothing.
-        source_ranges=tuple(cidr for cidr in ranges_of(family, ranges) if cidr.length),
+        source_ranges=read.source_ranges(spec.load_balancer_source_ranges),
         internal_policy=_policy(spec.internal_traffic_policy),
         external_policy=external_policy,
         health_check_node_port=spec.health_check_node_port if checks_health else 0,
@@ -102,10 +100,10 @@ class _Reader:
     """Parses a Service's values, turning each unusable one into a notice."""
 
     def __init__(self, family: Family) -> None:
-        self._size = family.size
+        self._family, self._size = family, family.size
         self.notices: list[Notice] = []
 
-    def each(self, field: str, texts: Iterable[str], parse: Callable[[str], _T]) -> list[_T]:
+    def _each(self, field: str, texts: Iterable[str], parse: Callable[[str], _T]) -> list[_T]:
         values = []
         for text in texts:
             try:
@@ -115,8 +113,17 @@ class _Reader:
         return values
 
     def ips(self, field: str, texts: Iterable[str]) -> tuple[bytes, ...]:
-        ips = self.each(field, texts, parse_ip)
+        ips = self._each(field, texts, parse_ip)
         return tuple(sorted({ip for ip in ips if len(ip) == self._size}))
+
+    def source_ranges(self, texts: tuple[str, ...]) -> tuple[Cidr, ...]:
+        if not texts:
+            return ()
+        # With no range left the Service would be open to all, so keep one that holds no client.
+        nobody = Cidr.host(bytes(self._size))
+        ranges = self._each("loadBalancerSourceRanges", texts, Cidr.parse) or [nobody]
+        # A /0 swallows every other range, and then restricts nothing.
+        return tuple(cidr for cidr in ranges_of(self._family, ranges) if cidr.length)
 
     def ports(self, ports: Iterable[objects.ServicePort]) -> tuple[PortInfo, ...]:
         usable = []

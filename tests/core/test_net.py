@@ -30,6 +30,11 @@ def test_a_range_needs_an_address_and_a_length(text):
         Cidr.parse(text)
 
 
+@pytest.mark.parametrize("text", ["::ffff:10.0.0.0/104", "10.0.0.0/0008", "010.0.0.0/8"])
+def test_odd_spellings_that_the_api_accepts_are_the_same_range(text):
+    assert str(Cidr.parse(text)) == "10.0.0.0/8"
+
+
 def test_ranges_are_masked_and_collapsed():
     ranges = map(Cidr.parse, ["10.1.2.3/16", " 10.9.9.9/8 ", "fd00::/8", "9.0.0.0/8"])
     assert list(map(str, ranges_of(Family.IPV4, ranges))) == ["9.0.0.0/8", "10.0.0.0/8"]

@@ -105,6 +105,15 @@ def test_without_hashing_a_hashed_service_gets_affinity():
     assert reasons(plan) == ["AlgorithmUnavailable"]
 
 
+def test_source_ranges_that_are_all_unusable_admit_nobody():
+    world = World()
+    status = {"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}}
+    spec = {"clusterIP": "10.96.0.1", "ports": [{"port": 80}], "loadBalancerSourceRanges": ["x"]}
+    world.tracker.update(make(Service, "a", spec=spec, status=status))
+    cluster_ip, ingress = world.changes()["a"].ports[0].frontends
+    assert (cluster_ip.admits(b"\10\10\10\10"), ingress.admits(b"\10\10\10\10")) == (True, False)
+
+
 def test_unusable_values_are_skipped_and_named():
     world = World()
     world.add("a", 1, algorithm="fast\nest", externalIPs=["nope", "192.0.2.010", "fd00::1"])
