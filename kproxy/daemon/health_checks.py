@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -13,6 +14,8 @@ from kproxy.core.plan import NodePlan, Notice, ServicePlan
 from kproxy.daemon import http
 from kproxy.daemon.programmer import Synced
 from kproxy.host.addresses import local_ips
+
+log = logging.getLogger(__name__)
 
 
 class HealthCheckPorts:
@@ -48,13 +51,19 @@ class HealthCheckPorts:
         self._outdated.set()
 
     async def run(self) -> None:
+        settled = True
         try:
             while True:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(http.BIND_RETRY_SECONDS if self._failed else None):
+                    async with asyncio.timeout(None if settled else http.BIND_RETRY_SECONDS):
                         await self._outdated.wait()
                 self._outdated.clear()
-                await self._listen_on(await self._ips())
+                try:
+                    await self._listen_on(await self._ips())
+                    settled = not self._failed
+                except OSError as error:
+                    log.warning("cannot read the node's addresses for health checks: %s", error)
+                    settled = False
         finally:
             for listener in self._listeners.values():
                 listener.close()

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 
 from kproxy.backends.base import Backend
 from kproxy.backends.modes import Choice
+from kproxy.backends.unavailable import UnavailableBackend
 from kproxy.config.settings import Settings
 from kproxy.core.net import Family
 from kproxy.core.objects import Kind
 from kproxy.daemon import memory
 from kproxy.daemon.aftermath import Notices
 from kproxy.daemon.feed import Feed
-from kproxy.daemon.health import Health
+from kproxy.daemon.health import Health, Thread
 from kproxy.daemon.http import HttpServer
 from kproxy.daemon.metrics import Metrics
 from kproxy.daemon.proxier import Proxier
@@ -40,6 +41,7 @@ class NodeProxy:
     ) -> None:
         self._settings, self._choice, self._metrics = settings, choice, metrics
         policy = settings.policy_for(choice.mode)
+        self._available = [f for f, b in backends.items() if not isinstance(b, UnavailableBackend)]
         self._feed = Feed(policy, self._on_event)
         self._traffic = ServiceTraffic() if policy.service_metrics else None
         self._proxiers = {
@@ -57,7 +59,8 @@ class NodeProxy:
             for family, backend in backends.items()
         }
         loops = [proxier.loop for proxier in self._proxiers.values()]
-        self._health = Health(loops, worker, 2 * settings.sync_period, self._eligible, metrics)
+        threads: list[Thread] = [worker, *(proxier.flows for proxier in self._proxiers.values())]
+        self._health = Health(loops, threads, 2 * settings.sync_period, self._eligible, metrics)
         metrics.watch_pending(self._feed.trackers.values())
         if self._traffic:
             metrics.registry.register(self._traffic)
@@ -72,8 +75,8 @@ class NodeProxy:
                 tasks.create_task(proxier.run(self._feed.trackers[family]))
             if self._traffic:
                 tasks.create_task(self._traffic.run())
-            for proxier in self._proxiers.values():
-                await proxier.loop.first_sync.wait()
+            for family in self._available:
+                await self._proxiers[family].loop.first_sync.wait()
             log.info("serving")
             memory.settle()
             await Takeover(self._choice, self._recheck_flows).run(self._settings.sync_period)
@@ -102,9 +105,8 @@ class NodeProxy:
     def _eligible(self) -> bool:
         return self._feed.trackers[Family.IPV4].node.eligible
 
-    def _addresses_changed(self) -> None:
-        for proxier in self._proxiers.values():
-            proxier.addresses_changed()
+    def _addresses_changed(self, family: Family) -> None:
+        self._proxiers[family].addresses_changed()
 
     def _recheck_flows(self) -> None:
         for proxier in self._proxiers.values():

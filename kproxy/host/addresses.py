@@ -6,18 +6,26 @@ import os
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 
 from kproxy.core.net import Family
 
 _RTMGRP_IPV4_IFADDR, _RTMGRP_IPV6_IFADDR = 0x10, 0x100
 _ADDRESS_FAMILY = {Family.IPV4: socket.AF_INET, Family.IPV6: socket.AF_INET6}
+_ATTEMPTS = 3
+# Where a notification has its address's family and scope, and the scope of a link-local address.
+_FAMILY_AT, _SCOPE_AT, _LINK_SCOPE = 16, 19, 253
 
 
 def local_ips(family: Family) -> frozenset[bytes]:
     """Ask the kernel. This blocks, and raises `OSError` if it fails."""
     # pyroute2 runs an event loop of its own, which it cannot do on a thread that has one.
     with ThreadPoolExecutor(1, "addresses") as thread:
+        # A dump fails if an address changes while it runs.
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(OSError):
+                return thread.submit(_read, _ADDRESS_FAMILY[family]).result()
         return thread.submit(_read, _ADDRESS_FAMILY[family]).result()
 
 
@@ -52,8 +60,11 @@ class LazyLocalIps:
         return ip in self._ips
 
 
-async def watch_addresses(on_change: Callable[[], None]) -> None:
-    """Call back after addresses are added or removed, once for each burst, until cancelled."""
+async def watch_addresses(on_change: Callable[[Family], None]) -> None:
+    """Call back after addresses are added or removed, once for each burst, until cancelled.
+
+    Link-local addresses do not count: one comes and goes with every pod.
+    """
     loop = asyncio.get_running_loop()
     readable = asyncio.Event()
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as events:
@@ -66,22 +77,24 @@ async def watch_addresses(on_change: Callable[[], None]) -> None:
                 await readable.wait()
                 loop.remove_reader(events.fileno())
                 readable.clear()
-                if _drain(events):
-                    on_change()
+                for family in _drain(events):
+                    on_change(family)
         finally:
             loop.remove_reader(events.fileno())
 
 
-def _drain(events: socket.socket) -> bool:
-    """Discard the queued notifications; return whether there were any."""
-    notified = False
+def _drain(events: socket.socket) -> set[Family]:
+    """Read the queued notifications; return the families that they are about."""
+    families: set[Family] = set()
     while True:
         try:
-            events.recv(1)
+            start = events.recv(_SCOPE_AT + 1)
         except BlockingIOError:
-            return notified
+            return families
         except OSError as error:
-            # An overflow loses only details, which nobody reads.
             if error.errno != errno.ENOBUFS:
                 raise
-        notified = True
+            families.update(Family)
+        else:
+            if start[_SCOPE_AT] != _LINK_SCOPE:
+                families.add(Family.IPV4 if start[_FAMILY_AT] == socket.AF_INET else Family.IPV6)

@@ -34,7 +34,7 @@ def test_watch_reports_every_change_even_after_an_overflow(netns, run):
 
     async def watch():
         changed = asyncio.Event()
-        task = asyncio.create_task(watch_addresses(changed.set))
+        task = asyncio.create_task(watch_addresses(lambda _: changed.set()))
         await asyncio.sleep(0)
         for commands in (
             ["address add 192.0.2.1/32 dev lo"],
@@ -49,6 +49,20 @@ def test_watch_reports_every_change_even_after_an_overflow(netns, run):
 
     with netns.entered():
         run(watch())
+
+
+def test_watch_names_the_family_and_ignores_link_local_addresses(netns):
+    async def watch():
+        families = asyncio.Queue()
+        task = asyncio.create_task(watch_addresses(families.put_nowait))
+        await asyncio.sleep(0)
+        netns.ip("address add fe80::1/64 dev lo", "address add 192.0.2.1/32 dev lo")
+        assert await asyncio.wait_for(families.get(), 30) is Family.IPV4
+        assert families.empty()
+        task.cancel()
+
+    with netns.entered():
+        uvloop.run(watch())
 
 
 def test_importing_does_not_load_pyroute2():
