@@ -18,6 +18,8 @@ class Takeover:
         self._choice, self._on_removed = choice, on_removed
         self._other_modes_gone = False
         self._waiting = False
+        self._was_clear = False
+        self._warned = False
 
     async def run(self, sync_period: float) -> None:
         """Keeps looking, because kube-proxy can be started and stopped again behind our back."""
@@ -36,12 +38,24 @@ class Takeover:
             removed += [f"kproxy's {name} rules" for name in modes.remove_all_but(self._choice)]
             self._other_modes_gone = True
         leftovers = kube_proxy.leftovers()
-        waited, self._waiting = self._waiting, bool(leftovers) and kube_proxy.is_running()
-        if self._waiting and not waited:
-            log.warning("kube-proxy is running; its rules come first, and stay until it stops")
-        if leftovers and not self._waiting:
+        if leftovers and self._abandoned():
             kube_proxy.remove_leftovers()
             removed += [f"kube-proxy's {name}" for name in leftovers]
+            leftovers = []
+        if not leftovers:
+            self._was_clear, self._waiting, self._warned = True, False, False
+        elif not self._warned:
+            log.warning("kube-proxy is running; its rules come first, and stay until it stops")
+            self._warned = True
         if removed:
             log.info("removed %s", ", ".join(removed))
         return bool(removed)
+
+    def _abandoned(self) -> bool:
+        """Whether the kube-proxy that wrote the rules has stopped.
+
+        One that started after us cannot have its ports, and from a pod its process cannot be seen
+        either. Its rules then stay until we start again.
+        """
+        seen_running, self._waiting = self._waiting, kube_proxy.is_running()
+        return not self._waiting and (seen_running or not self._was_clear)
