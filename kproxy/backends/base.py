@@ -80,7 +80,7 @@ class Backend(Protocol):
         """Remove what has been unused since the last call. Called about once a second."""
 
     def flushed(self) -> bool:
-        """Whether the rules were wiped. Called twice a second, so it must be cheap."""
+        """Whether the rules were wiped. Called twice a second, and after a failed `sync`."""
 
     def audit(self) -> Iterator[str | None]:
         """Compare the kernel with what was written, in short steps between which syncs may run.

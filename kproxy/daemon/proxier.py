@@ -52,7 +52,7 @@ class Proxier:
 
     async def run(self, tracker: ClusterTracker) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.loop.run(tracker, self._aftermath))
+            tasks.create_task(self.loop.run(tracker, self._aftermath, self._watchdog.inquest))
             await self.loop.first_sync.wait()
             tasks.create_task(self._health_checks.run())
             tasks.create_task(self.flows.run())

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -15,6 +17,9 @@ from kproxy.daemon.programmer import Programmer, Synced
 from kproxy.daemon.worker import Worker
 
 log = logging.getLogger(__name__)
+
+# They pile up while syncs fail, and are only samples for a histogram.
+_MAX_TRIGGER_TIMES = 100_000
 
 
 class Follower(Protocol):
@@ -40,7 +45,7 @@ class SyncLoop:
         self._metrics = metrics
         self._wanted = asyncio.Event()
         self._requested_at: float | None = None
-        self._trigger_times: list[float] = []
+        self._trigger_times: deque[float] = deque(maxlen=_MAX_TRIGGER_TIMES)
         # The monotonic time of the oldest request that no sync has served yet.
         self.waiting_since: float | None = None
         # The Unix time of the last sync.
@@ -53,8 +58,10 @@ class SyncLoop:
             self._wanted.set()
             self._requested_at = time.monotonic()
 
-    async def run(self, tracker: ClusterTracker, follower: Follower) -> None:
-        """Start once the tracker has whole lists."""
+    async def run(
+        self, tracker: ClusterTracker, follower: Follower, inquest: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Start once the tracker has whole lists. `inquest` follows a failed partial sync."""
         self._wanted.clear()
         self.request()
         while True:
@@ -63,15 +70,18 @@ class SyncLoop:
             if delay := self._pacer.delay(time.monotonic()):
                 await asyncio.sleep(delay)
             self._wanted.clear()
+            partial = self._programmer.in_step
             with follower.syncing():
-                if synced := await self._sync(tracker):
+                if synced := await self._sync(tracker, partial=partial):
                     follower.synced(synced)
                     self.first_sync.set()
+            if partial and not synced:
+                await inquest()
 
-    async def _sync(self, tracker: ClusterTracker) -> Synced | None:
+    async def _sync(self, tracker: ClusterTracker, *, partial: bool) -> Synced | None:
         batch, started = tracker.drain(), time.monotonic()
         self._trigger_times += batch.trigger_times
-        partial, set_aside = self._programmer.in_step, self._programmer.set_aside
+        set_aside = self._programmer.set_aside
         try:
             synced = await self._worker.run(self._programmer.apply, batch)
         except SyncError as error:
@@ -86,7 +96,7 @@ class SyncLoop:
         self._pacer.succeeded(started, ended)
         self._metrics.succeeded(ended - started, synced, self._trigger_times)
         self._metrics.set_aside.set(self._programmer.set_aside)
-        self._trigger_times = []
+        self._trigger_times.clear()
         log.log(
             logging.INFO if synced.full and synced.changes else logging.DEBUG,
             "%s sync: %d Services changed in %.1f ms",

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
 _TICKS_PER_TIDY = 2
 _DONE = object()
+_FLUSHED = "they were flushed, or their hooks changed"
 
 
 class Watchdog:
@@ -41,7 +42,7 @@ class Watchdog:
             await asyncio.sleep(_TICK_SECONDS)
             tick += 1
             if await self._worker.run(self._glance, tick % _TICKS_PER_TIDY == 0):
-                await self._repair("flush", "they were flushed, or their hooks changed")
+                await self._repair("flush", _FLUSHED)
 
     async def audit_every(self, sync_period: float) -> None:
         while True:
@@ -52,15 +53,24 @@ class Watchdog:
             elif await self._worker.run(self._programmer.pardon_one):
                 self._request_sync()
 
+    async def inquest(self) -> None:
+        """Under churn a sync trips over a flush before the next poll can see it."""
+        if await self._worker.run(self._flushed):
+            await self._repair("flush", _FLUSHED)
+
+    def _flushed(self) -> bool:
+        try:
+            return self._backend.flushed()
+        except SyncError as error:
+            log.warning("cannot check the %s rules: %s", self._family, error)
+            return False
+
     def _glance(self, tidy: bool) -> bool:
         """Runs on the worker; returns whether the rules are gone."""
         if not self._programmer.in_step:
             return False
-        try:
-            if self._backend.flushed():
-                return True
-        except SyncError as error:
-            log.warning("cannot check the %s rules: %s", self._family, error)
+        if self._flushed():
+            return True
         try:
             if tidy:
                 self._backend.tidy()

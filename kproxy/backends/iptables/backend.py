@@ -78,7 +78,7 @@ class IptablesBackend:
         return {frontend for frontend, _ in dispatches(before["nat"])} - _frontends(plans.values())
 
     def sync(self, node: NodePlan, changes: Changes) -> None:
-        ruleset, drift, self._drift = self._ruleset, self._drift, None
+        ruleset, drift = self._ruleset, self._drift
         if ruleset is None or drift is None:
             raise SyncError("the rules in the kernel are unknown until a full sync succeeds")
         if node != ruleset.node:
