@@ -82,3 +82,27 @@ def test_an_audit_of_untouched_rules_finds_nothing(netns):
         netns.run("nft", "add table ip other")
         assert not backend.flushed()
         assert set(backend.audit()) == {None}
+
+
+def test_a_catch_all_element_is_noticed_and_repaired(netns):
+    with netns.entered():
+        backend, history = synced(seed=3)
+        right = backend.read()
+        netns.run("nft", "add element ip kproxy services { * : drop }")
+        assert "map services was changed" in backend.audit()
+        assert backend.read() != right
+        backend.resync(*history.fresh_start())
+        assert backend.read() == right
+
+
+def test_a_gap_in_the_list_of_chains_does_not_cost_the_live_table(netns, monkeypatch):
+    def table():
+        return netns.run("nft", "--handle", "list", "table", "ip", "kproxy").splitlines()[0]
+
+    with netns.entered():
+        backend, history = synced(seed=3)
+        before = table()
+        # What another program's commits can do to a dump, at its worst.
+        monkeypatch.setattr(Kernel, "ask_whole", lambda *_: [])
+        backend.resync(*history.fresh_start())
+    assert table() == before

@@ -66,16 +66,13 @@ class NftablesBackend:
         with _kernel_errors(SyncError, "nftables refused a full sync"):
             foreign_commits = self._session.kernel.foreign_commits()
             main = self._link(TABLE)
-            chains = main.chains()
-            serving = skeleton.ENTRY in chains and main.flags() == 0
-            had = set()
-            if not serving:
+            had = self._frontends()
+            if main.flags() != 0 or main.chain(skeleton.ENTRY) is None:
                 main.delete_table()
                 self._table = self._converge(TABLE, node, plans)
-            elif skeleton.marker(node) not in chains:
+            elif main.chain(skeleton.marker(node)) is None:
                 self._table = self._replace(node, plans, "it has another layout")
             else:
-                had = self._frontends()
                 try:
                     self._table = self._converge(TABLE, node, plans)
                 except (SyncError, OSError) as error:
@@ -91,10 +88,8 @@ class NftablesBackend:
             plans = {**table.ruleset.plans, **changes}
             self.resync(node, {key: plan for key, plan in plans.items() if plan})
             return
-        self._table = None
         with _kernel_errors(SyncError, "nftables refused a change"):
             table.update(changes)
-        self._table = table
 
     def tidy(self) -> None:
         if self._table:

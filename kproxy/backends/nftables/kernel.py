@@ -1,7 +1,7 @@
 """nf_tables over netlink: elements, deletions, and reading back.
 
 libnftables needs seconds and hundreds of megabytes for a large cluster's elements, and reads
-other programs' tables on the way. These messages touch only the table that they name.
+other programs' tables on the way. These messages parse nothing of theirs.
 """
 
 import errno
@@ -46,6 +46,7 @@ _GENERATION_ID = 1
 
 _JUMP = (-3).to_bytes(4, signed=True)
 _ANONYMOUS = 0x1
+_DUMP_ATTEMPTS = 5
 _COMMENT = 0
 # An attribute holds 64 KiB. The largest element, a verdict with its comment, is under 256 bytes.
 _ELEMENTS_PER_MESSAGE = 250
@@ -82,6 +83,14 @@ class Kernel:
             self._socket.close()
             self._socket = netlink.Socket()
             raise
+
+    def ask_whole(self, request: bytes) -> list[dict[int, bytes]]:
+        """Like `ask`, for a dump that spans tables and so has gaps if others commit meanwhile."""
+        for _ in range(_DUMP_ATTEMPTS):
+            answers = self.ask(request)
+            if not self._socket.interrupted:
+                break
+        return answers
 
     def commit(self, groups: Sequence[bytes]) -> None:
         """Send groups of messages as one transaction.
@@ -131,9 +140,12 @@ class TableLink:
         return int.from_bytes(answers[0][_TABLE_FLAGS]) if answers else None
 
     def chains(self) -> dict[str, bool]:
-        """Each chain's name, and whether it is hooked."""
-        answers = self._dump(_GET_CHAIN)
-        return {netlink.text(each[_CHAIN_NAME]): _CHAIN_HOOK in each for each in answers}
+        """Each chain's name, and whether it is hooked. Only `chain` proves that one is absent."""
+        return {
+            netlink.text(each[_CHAIN_NAME]): _CHAIN_HOOK in each
+            for each in self._kernel.ask_whole(self._message(_GET_CHAIN, netlink.DUMP))
+            if netlink.text(each[_TABLE]) == self._name
+        }
 
     def chain(self, name: str) -> StoredChain | None:
         for found in self._ask(_GET_CHAIN, netlink.ACK, string(_CHAIN_NAME, name)):
@@ -207,9 +219,7 @@ class TableLink:
         return self._kernel.ask(self._message(kind, flags, *body))
 
     def _dump(self, kind: int, *body: bytes) -> list[dict[int, bytes]]:
-        # Not every kind of dump is narrowed to the table by the kernel.
-        answers = self._ask(kind, netlink.DUMP, *body)
-        return [each for each in answers if netlink.text(each[_TABLE]) == self._name]
+        return self._ask(kind, netlink.DUMP, *body)
 
 
 def _chunks(keys: Sequence[bytes]) -> Iterator[Sequence[bytes]]:

@@ -72,6 +72,7 @@ class Set:
     ) -> None:
         self.name = name
         self._show_key, self._show_value = _shower(key), _shower(value)
+        self.key_size = sum(field.size for field in key)
         self.keyword = "map" if value else "set"
         self.holds_verdicts = value == _VERDICT
         # Packets add its elements; we only ever delete some.
@@ -81,7 +82,7 @@ class Set:
 
     def show(self, key: bytes, value: Value) -> str:
         """An element in nft's syntax."""
-        text = self._show_key(key)
+        text = self._show_key(key) if len(key) == self.key_size else key.hex() or "*"
         if isinstance(value, Jump):
             return f'{text} comment "{value.comment}" : jump {value.chain}'
         return f"{text} : {self._show_value(value)}" if value else text
@@ -184,6 +185,8 @@ class Layout:
 
     def frontend_in(self, where: Set, key: bytes) -> Frontend | None:
         """The frontend that an element belongs to, if it is one frontend's and well-formed."""
+        if len(key) != where.key_size:
+            return None
         try:
             if where.holds_verdicts:
                 return frontend_of(key)

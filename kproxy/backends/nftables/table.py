@@ -1,7 +1,7 @@
 """Keeps one kernel table in step with a ruleset."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from kproxy.backends.base import SyncError
@@ -15,6 +15,8 @@ from kproxy.core.objects import Key
 from kproxy.core.plan import Changes, NodePlan, ServicePlan
 
 _PURGE_ATTEMPTS = 3
+# How many removed endpoints an affinity set may still have entries for.
+_MAX_RETIRED = 1024
 
 
 class Table:
@@ -28,6 +30,7 @@ class Table:
         # Fingerprints of what we wrote, so that an audit needs no second copy of the ruleset.
         self._chains: dict[str, int] = {}
         self._sets: Counter[Set] = Counter()
+        self._retired: dict[Set, set[bytes]] = {}
         # Unused chains and sets wait one round: packets may still be inside them, and kernels
         # before 6.2 count a deleted element's jump as a use for a while.
         self._unused: set[str] = set()
@@ -51,8 +54,9 @@ class Table:
         self._declare(fixed)
         for where in found:
             if where.dynamic:
+                entries = self._link.elements(where.name)
                 valid = wanted.affinity_ids.get(where, set())
-                self._purge(where, lambda found_id, valid=valid: found_id not in valid)  # type: ignore[misc]
+                self._retired[where] = set(map(affinity_id, entries)) - valid
         self._unused = {name for name in (*chains, *set_names) if not self.ruleset.uses(name)}
         if hooked := [name for name in self._unused if chains.get(name)]:
             self._kernel.commit(self._link.delete(hooked))
@@ -61,6 +65,7 @@ class Table:
     def update(self, changes: Changes) -> None:
         before, after, released = self.ruleset.update(changes)
         self._declare(self._missing(after))
+        self._retire(before.affinity_ids, after.affinity_ids)
         sides = [
             (where, before.elements.get(where, {}), after.elements.get(where, {}))
             for where in before.elements | after.elements
@@ -68,9 +73,6 @@ class Table:
         self._write(sides)
         for where, old, new in sides:
             self._sets[where] += _sum(new) - _sum(old)
-        for where, ids in before.affinity_ids.items():
-            if retired := ids - after.affinity_ids.get(where, set()):
-                self._purge(where, retired.__contains__)
         self._unused |= released
         self._due -= released
 
@@ -143,10 +145,22 @@ class Table:
             drops += self._link.drop(where.name, gone)
         self._kernel.commit([*first, *switch, *last])
 
-    def _purge(self, where: Set, is_retired: Callable[[bytes], bool]) -> None:
-        """Forget who stuck to a removed endpoint, or they would snap back if it returned."""
+    def _retire(self, before: Mapping[Set, set[bytes]], after: Mapping[Set, set[bytes]]) -> None:
+        """Clients must not snap back to an endpoint that left and returns.
+
+        Finding their entries takes a dump of the set. Most endpoints never return, so theirs are
+        left to time out.
+        """
+        for where in before.keys() | after.keys():
+            retired, current = self._retired.setdefault(where, set()), after.get(where, set())
+            if retired & current or len(retired) > _MAX_RETIRED:
+                self._purge(where, retired)
+                retired.clear()
+            retired |= before.get(where, set()) - current
+
+    def _purge(self, where: Set, ids: set[bytes]) -> None:
         for _ in range(_PURGE_ATTEMPTS):
-            stale = [key for key in self._link.elements(where.name) if is_retired(affinity_id(key))]
+            stale = [key for key in self._link.elements(where.name) if affinity_id(key) in ids]
             # One entry that expires meanwhile fails the whole transaction.
             with suppress(FileNotFoundError):
                 self._kernel.commit(list(self._link.drop(where.name, stale)))
