@@ -42,6 +42,13 @@ class FlowCleaner:
         self._protocols: set[Protocol] = set()
         self._gone: set[Frontend] = set()
         self._wanted = asyncio.Event()
+        # When the running pass began its current batch.
+        self._busy_since: float | None = None
+
+    def busy_seconds(self) -> float:
+        """How long the current batch has taken so far. A whole pass may rightly take long."""
+        since = self._busy_since
+        return 0 if since is None else time.monotonic() - since
 
     @contextmanager
     def syncing(self) -> Iterator[None]:
@@ -109,7 +116,7 @@ class FlowCleaner:
         self._wanted.clear()
         protocols, self._protocols = self._protocols, set()
         gone, self._gone = self._gone, set()
-        start = time.monotonic()
+        start = self._busy_since = time.monotonic()
         try:
             deleted = await asyncio.to_thread(self._clean, protocols, gone)
         except OSError:
@@ -117,6 +124,8 @@ class FlowCleaner:
             self._gone |= gone
             self._wanted.set()
             raise
+        finally:
+            self._busy_since = None
         seconds = time.monotonic() - start
         self._observe(seconds, deleted)
         log.debug("deleted %d stale %s conntrack entries", deleted, self._family)
@@ -137,7 +146,7 @@ class FlowCleaner:
             for first in flows:
                 if self._stopped:
                     return deleted
-                syncs = self._syncs
+                syncs, self._busy_since = self._syncs, time.monotonic()
                 stale = stale_among([first]) + stale_among(islice(flows, _BATCH - 1))
                 if stale and self._overtaken(syncs):
                     stale = stale_among(self._current(stale))

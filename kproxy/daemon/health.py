@@ -4,15 +4,20 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from typing import Protocol
 
 from aiohttp import web
 
 from kproxy.daemon import http
 from kproxy.daemon.metrics import Metrics
 from kproxy.daemon.sync_loop import SyncLoop
-from kproxy.daemon.worker import Worker
 
 _NEVER = "0001-01-01T00:00:00Z"
+
+
+class Thread(Protocol):
+    def busy_seconds(self) -> float:
+        """How long it has been at its current step."""
 
 
 class Health:
@@ -24,12 +29,12 @@ class Health:
     def __init__(
         self,
         loops: Sequence[SyncLoop],
-        worker: Worker,
+        threads: Sequence[Thread],
         patience: float,
         node_eligible: Callable[[], bool],
         metrics: Metrics,
     ) -> None:
-        self._loops, self._worker, self._patience = loops, worker, patience
+        self._loops, self._threads, self._patience = loops, threads, patience
         self._node_eligible, self._metrics = node_eligible, metrics
 
     def healthy(self) -> bool:
@@ -52,7 +57,7 @@ class Health:
 
     def _keeps_up(self, loop: SyncLoop) -> bool:
         waited = time.monotonic() - loop.waiting_since if loop.waiting_since else 0
-        return max(waited, self._worker.busy_seconds()) < self._patience
+        return max(waited, *(each.busy_seconds() for each in self._threads)) < self._patience
 
     def _report(self, condition: bool, **extra: bool) -> web.Response:
         now, healthy = time.time(), self.healthy()
