@@ -281,8 +281,7 @@ def test_a_refused_rule_names_its_line_and_service(backend, family, serving):
         backend.sync(node, by_key(simple_service(family, 5), bad))
     assert caught.value.service == bad.key
     assert backend.read() == render.listing(node, plans)
-    with pytest.raises(SyncError, match="full sync"):
-        backend.sync(node, {})
+    assert not backend.flushed()
 
 
 @ipv4_only
