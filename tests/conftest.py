@@ -9,7 +9,7 @@ from testbed.namespace import Namespace
 from testbed.network import IPV4, Family, Network
 from testbed.proxy import Implementation, Setup
 
-DEFAULT_SETUPS = [Setup.NFTABLES]
+DEFAULT_SETUPS = list(Setup)
 
 
 def pytest_addoption(parser):
