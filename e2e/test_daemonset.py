@@ -185,7 +185,8 @@ def test_the_hosts_nft_and_the_images_work_beside_each_others_tables(cluster, wo
         assert workload.cluster_ip in listing
     # This has the image's nft write a whole table while the host's is there.
     host.run("nft", "delete table ip kproxy")
-    cluster.until(lambda: workload.cluster_ip in host.run("nft", "list ruleset"), "the repair")
+    cluster.until(lambda: in_pod(cluster, "kproxy", "diff") == "", "the repair")
+    assert workload.cluster_ip in host.run("nft", "list ruleset")
     assert nodes_that_answer(host.node, workload.cluster_ip) == NODES
     host.run("nft", "delete table ip host")
 
