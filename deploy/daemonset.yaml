@@ -96,7 +96,7 @@ spec:
       tolerations:
         - operator: Exists
       initContainers:
-        # The only container that sees the node's credentials.
+        # The only container that mounts the node's credentials.
         - name: discover
           image: localhost/kproxy:0.1.0
           imagePullPolicy: IfNotPresent

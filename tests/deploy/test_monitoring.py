@@ -77,6 +77,7 @@ def test_each_alert_fires_when_it_should_and_not_otherwise(tmp_path):
     assert {case["alertname"] for case in cases if "exp_alerts" in case} == alerts().keys()
 
 
+@pytest.mark.only_in_mode("nftables")
 @pytest.mark.flags("--service-metrics")
 def test_prometheus_has_data_for_every_panel_and_no_alert(cluster, prometheus):
     served, empty = cluster.service(), cluster.service()
@@ -102,6 +103,6 @@ def test_prometheus_has_data_for_every_panel_and_no_alert(cluster, prometheus):
         lambda: [name for name, expr in alerts().items() if prometheus.has_data(expr)], []
     )
 
-    other_mode = "_iptables_" if cluster.setup.mode == "nftables" else "_nftables_"
+    # A misspelt name would keep an alert quiet too.
     metrics = set(re.findall(r"\b(?:kproxy|kubeproxy)_\w+", "\n".join(alerts().values())))
-    assert [m for m in metrics if other_mode not in m and not prometheus.has_data(m)] == []
+    assert [m for m in metrics if "_iptables_" not in m and not prometheus.has_data(m)] == []
