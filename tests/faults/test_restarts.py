@@ -4,6 +4,8 @@ import itertools
 import math
 import signal
 
+import pytest
+
 from testbed import config, rules, wait
 from testbed.workload import Workload
 from tests.faults import saboteur
@@ -47,6 +49,7 @@ def test_rules_of_another_layout_or_other_settings_are_replaced(cluster):
     assert rules.differences(proxy) == ""
 
 
+@pytest.mark.timeout(600)
 def test_sigkill_between_any_two_commits_of_a_replacement_loses_nothing(cluster):
     """Each start finds the wreck that the one before left, and gets one commit further."""
     workload, proxy = Workload(cluster), cluster.proxy

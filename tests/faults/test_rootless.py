@@ -28,8 +28,12 @@ def node(isolated):
 
 def test_a_ruleset_larger_than_the_buffers_loads_at_the_first_try(node, setup, tmp_path):
     path, cluster_ips = tmp_path / "manifests.json", addresses("10.96.0.0/16", 500)
-    pods = addresses(PODS, 10)
-    write_manifests(path, [o for ip in cluster_ips for o in web_manifests(f"s{ip}", ip, pods)])
+    pods, items = addresses(PODS, 10), []
+    for index, ip in enumerate(cluster_ips):
+        # Affinity makes rules, a netlink message each: thousands in all.
+        affinity = "None" if index % 5 else "ClientIP"
+        items += web_manifests(f"web-{index}", ip, pods, sessionAffinity=affinity)
+    write_manifests(path, items)
     proxy = manifest_proxy(node, setup, path)
     with running_under(proxy, node.wrapper) as process:
         proxy.wait_ready()
