@@ -114,6 +114,7 @@ def _random_service(rng, family, number):
 
 def _random_port(rng, family, number, protocol):
     endpoints = [Address(nth(PODS[family], i), 8080) for i in range(1, 8)]
+    endpoints[0] = Address(nth(EXTERNAL[family], number), 80)  # also a frontend
     cluster = rng.sample(endpoints, rng.randint(1, 7))
     local = rng.sample(endpoints, rng.randint(1, 2))
     refusal = rng.choice([Refusal.NO_ENDPOINTS, Refusal.NO_LOCAL_ENDPOINT])

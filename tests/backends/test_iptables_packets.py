@@ -4,16 +4,19 @@ import threading
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from kproxy.backends.base import Tally
 from kproxy.backends.iptables.backend import IptablesBackend
+from kproxy.backends.iptables.programs import Programs
 from kproxy.config.settings import IptablesFlavor
 from kproxy.core.net import Address, Cidr, Family, Protocol, format_ip, parse_ip
 from kproxy.core.plan import Algorithm, Refusal, TrafficPolicy
 from testbed.network import Network
 from testbed.probe import DROPPED, REFUSED, Flow, Target
 from tests.iptables_plans import (
+    EVERYTHING,
     EXTERNAL,
     SERVICES,
     by_key,
@@ -106,6 +109,42 @@ def test_only_a_client_sent_to_itself_is_masqueraded(node):
     assert node.ask(client="a1").masqueraded
     answer = node.ask(client="a2")
     assert (answer.outcome, answer.masqueraded) == ("a1", False)
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_frontend_that_is_its_own_endpoint_refuses_only_outside_clients(node, guarded):
+    ip, everyone = node.address("node-b"), Cidr.parse(EVERYTHING[node.family])
+    plan = frontend(ip, node.to("node-b"), 8080, source_ranges=(everyone,) * guarded)
+    node.start(service("web", replace(plan, outside=Refusal.NO_LOCAL_ENDPOINT)))
+    assert [node.ask(ip, 8080, client).outcome for client in ("pod", "node-a")] == ["node-b"] * 2
+    node.start(service("web", replace(plan, outside=Refusal.NO_LOCAL_ENDPOINT)), pods=None)
+    assert node.ask(ip, 8080, "pod").outcome == DROPPED
+
+
+def test_no_packet_slips_past_both_tables_between_commits(node, monkeypatch):
+    # A real host has the address, and answers whatever is neither translated nor refused.
+    ip, seen, restore = node.address("stranger"), [], Programs.restore
+
+    def one_by_one(programs, transactions):
+        commits = 0
+        for transaction in transactions:
+            if made := restore(programs, [transaction]):
+                seen.append(node.ask(ip, 8080).outcome)
+                commits += made
+        return commits
+
+    def web(route, *admitted):
+        ranges = tuple(Cidr.host(node.address(host)) for host in admitted)
+        return service("web", frontend(ip, route, 8080, source_ranges=ranges))
+
+    node.start(web(Refusal.NO_ENDPOINTS, "pod"))
+    monkeypatch.setattr(Programs, "restore", one_by_one)
+    served = node.to("a1")
+    for plan in (web(served, "pod"), web(served, "a2"), web(served, "pod"), web(served)):
+        node.sync(plan)
+    node.sync(web(Refusal.NO_ENDPOINTS, "pod"))
+    assert set(seen) <= {"a1", REFUSED, DROPPED}
+    assert seen[-1] == REFUSED
 
 
 def test_tallies_are_exact_and_outlast_endpoint_changes(node):

@@ -12,6 +12,7 @@ _AHEAD_OF_NAT = (
     layout.REFUSE_IP.root,
     layout.REFUSE_PORT.root,
     layout.REFUSAL_COUNTER,
+    layout.OWN,
     skeleton.ACCEPT,
 )
 

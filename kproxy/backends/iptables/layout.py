@@ -116,9 +116,11 @@ COUNT_IP = Tree("mangle", "KPROXY-COUNT-IP", by_connection=True, otherwise=COUNT
 
 # Prefixes of the chains that belong to one Service. Each is followed by an `identifier`.
 FRONTEND, POOL, SOURCES, COUNTERS = "KPROXY-FE-", "KPROXY-POOL-", "KPROXY-SRC-", "KPROXY-N-"
+# For a frontend that is one of its own endpoints.
+OWN = "KPROXY-OWN-"
 # This one has the number of a `Tally` and a dash first.
 REFUSAL_COUNTER = "KPROXY-NO-"
-SERVICE_CHAINS = (FRONTEND, POOL, SOURCES, COUNTERS, REFUSAL_COUNTER)
+SERVICE_CHAINS = (FRONTEND, POOL, SOURCES, COUNTERS, OWN, REFUSAL_COUNTER)
 
 
 def no_chains() -> Tables:

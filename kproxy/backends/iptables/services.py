@@ -7,7 +7,7 @@ from kproxy.backends.iptables import layout, skeleton
 from kproxy.backends.iptables.layout import Host, Tree, identifier, within
 from kproxy.backends.iptables.picking import pick
 from kproxy.backends.iptables.saved import Rules
-from kproxy.core.net import Cidr, Protocol
+from kproxy.core.net import Address, Cidr, Protocol
 from kproxy.core.objects import Key
 from kproxy.core.plan import (
     Algorithm,
@@ -69,9 +69,9 @@ class ServiceRules:
             tree = layout.FORWARD_IP if plan.frontend.ip else layout.FORWARD_PORT
             jump = f'-m comment --comment "{owner}" -j {layout.FRONTEND}{frontend_id}'
             self._enter(tree, plan.frontend, f"{tree.match(plan.frontend)} {jump}")
-            self._refuse(plan, frontend_id)
             if self._node.service_metrics:
                 self._count(plan.frontend, frontend_id)
+            self._refuse(plan, frontend_id)
 
     def _route(self, port: PortPlan, plan: FrontendPlan, port_id: str, frontend_id: str) -> Rules:
         nat, rules = self.tables["nat"], []
@@ -100,20 +100,31 @@ class ServiceRules:
         return *rules, *skeleton.by_client(self._node, actions), actions[Client.OUTSIDE]
 
     def _refuse(self, plan: FrontendPlan, frontend_id: str) -> None:
-        """Only what nat left untranslated comes here, so there is no need to tell clients apart."""
-        refusal = next((r for r in map(plan.route, Client) if isinstance(r, Refusal)), None)
-        if not refusal and not plan.source_ranges:
-            return
+        """Only what nat left untranslated comes here."""
         tree = layout.REFUSE_IP if plan.frontend.ip else layout.REFUSE_PORT
-        match = tree.match(plan.frontend)
-        # An endpoint with the frontend's own address and port looks untranslated, hence RETURN.
-        admitted = f"{match} {self._refusal(refusal, frontend_id) if refusal else '-j RETURN'}"
+        match, action = tree.match(plan.frontend), self._admitted(plan, frontend_id)
         if plan.source_ranges:
-            rules = (within("-s", cidr) + admitted for cidr in plan.source_ranges)
+            admitted = [f"{within('-s', cidr)}{match} {action}" for cidr in plan.source_ranges]
             others = f"{match} {self._refusal(Refusal.SOURCE_RANGE, frontend_id)}"
-            self._enter(tree, plan.frontend, *rules, others)
-        else:
-            self._enter(tree, plan.frontend, admitted)
+            self._enter(tree, plan.frontend, *(admitted if action else ()), others)
+        elif action:
+            self._enter(tree, plan.frontend, f"{match} {action}")
+
+    def _admitted(self, plan: FrontendPlan, frontend_id: str) -> str | None:
+        """What filter does with a source that is in range, if any such packet can come there."""
+        refused = {
+            client: self._refusal(route, frontend_id)
+            for client in Client
+            if isinstance(route := plan.route(client), Refusal)
+        }
+        own = Address(plan.frontend.ip, plan.frontend.port)
+        if (refused or plan.source_ranges) and any(own in pool.endpoints for pool in plan.pools):
+            # A packet sent to this endpoint looks untranslated, so clients have to be told apart.
+            actions, chain = dict.fromkeys(Client, "-j RETURN") | refused, layout.OWN + frontend_id
+            rules = (*skeleton.by_client(self._node, actions), actions[Client.OUTSIDE])
+            self.tables["filter"][chain] = rules
+            return f"-g {chain}"
+        return next(iter(refused.values()), None)
 
     def _refusal(self, refusal: Refusal, frontend_id: str) -> str:
         if self._node.service_metrics:
