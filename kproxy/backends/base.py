@@ -67,6 +67,9 @@ class Backend(Protocol):
     def probe(self, node: NodePlan) -> None:
         """Check, changing nothing, that the rules can load; raise `KproxyError` if not."""
 
+    def prepare(self) -> None:
+        """What of `probe` cannot be done without a trace. Only the daemon calls it."""
+
     def resync(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> set[Frontend]:
         """Make the kernel match the plans, whatever it holds, with no gap in service.
 

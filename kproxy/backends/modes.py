@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -49,25 +50,24 @@ def choose(settings: Settings) -> Choice:
     flavor, how = settings.iptables_flavor, "as configured"
     if flavor is None:
         flavor, how = host.detect_flavor()
-    why = "as configured" if settings.mode else _why_not_nftables(settings)
-    if why is None:
-        return Choice(Mode.NFTABLES, None, "the kernel supports it and no iptables policy drops")
-    return Choice(Mode.IPTABLES, flavor, f"{why}; flavour: {how}")
-
-
-def _why_not_nftables(settings: Settings) -> str | None:
-    from kproxy.backends.iptables import host
+    if settings.mode:
+        return Choice(Mode.IPTABLES, flavor, f"as configured; flavour: {how}")
 
     backends = open_backends(Choice(Mode.NFTABLES, None))
-    for family in sorted({cidr.family for cidr in settings.policy.cluster_cidrs} or {Family.IPV4}):
-        try:
+    families = sorted({cidr.family for cidr in settings.policy.cluster_cidrs} or {Family.IPV4})
+    others = () if settings.iptables_flavor else set(IptablesFlavor) - {flavor}
+    for candidate, family in product((flavor, *others), families):
+        if chains := host.dropping_policies(family, candidate):
+            # Only rules of the policy's own flavour can accept a packet before it.
+            how = how if candidate is flavor else "the policy is there"
+            why = f"the {family} {chains[0]} policy drops, which nftables cannot override"
+            return Choice(Mode.IPTABLES, candidate, f"{why}; flavour: {how}")
+    try:
+        for family in families:
             probe(backends[family], family, settings)
-        except UnsupportedError as error:
-            return str(error)
-        for flavor in (settings.iptables_flavor,) if settings.iptables_flavor else IptablesFlavor:
-            if chains := host.dropping_policies(family, flavor):
-                return f"the {family} {chains[0]} policy drops, which nftables cannot override"
-    return None
+    except UnsupportedError as error:
+        return Choice(Mode.IPTABLES, flavor, f"{error}; flavour: {how}")
+    return Choice(Mode.NFTABLES, None, "the kernel supports it and no iptables policy drops")
 
 
 def open_backends(

@@ -16,6 +16,9 @@ class UnavailableBackend:
     def probe(self, node: NodePlan) -> None:
         pass
 
+    def prepare(self) -> None:
+        pass
+
     def resync(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> set[Frontend]:
         self.sync(node, plans)
         return set()

@@ -3,6 +3,7 @@
 import logging
 
 from kproxy.backends import kube_proxy, modes
+from kproxy.backends.iptables import host
 from kproxy.daemon import instance
 from kproxy.errors import KproxyError
 from kproxy.host import privileges, sysctls
@@ -34,6 +35,6 @@ def _remove() -> None:
     if leftovers:
         kube_proxy.remove_leftovers()
         log.info("removed kube-proxy's %s", ", ".join(leftovers))
-    if ours:
-        # The rule that made it safe has gone with the others.
+    # Our guard has gone with the other rules. Behind kubelet's it stays: kind's DNS needs it.
+    if ours and not host.guards_loopback():
         sysctls.disable_route_localnet()

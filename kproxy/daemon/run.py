@@ -101,6 +101,7 @@ def _usable_backends(
     for family, backend in backends.items():
         try:
             modes.probe(backend, family, settings)
+            backend.prepare()
         except UnsupportedError as error:
             failures[family] = error
     if len(failures) == len(backends):

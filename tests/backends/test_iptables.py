@@ -339,6 +339,13 @@ def test_without_the_programs_only_the_probe_fails(backend, family, flavor, ipta
         backend.probe(node_plan(family))
 
 
+def test_a_kernel_without_a_table_is_unsupported(backend, family, flavor):
+    backend.prepare()
+    if flavor is IptablesFlavor.LEGACY:
+        with pytest.raises(UnsupportedError, match="has no absent table"):
+            programs.Programs(family, flavor).require_table("absent")
+
+
 def test_the_flavour_is_kubelets_or_else_where_the_rules_are(family, flavor, iptables, netns):
     (other,) = set(IptablesFlavor) - {flavor}
     netns.run(f"iptables-{other}", "-A", "INPUT", "-j", "ACCEPT")

@@ -127,3 +127,13 @@ def test_loopback_stays_private_after_localhost_node_ports_are_gone(fresh_cluste
     proxy.run(KPROXY, "--cleanup")
     cluster.expect("outside", private, {DROPPED})
     cluster.expect("node-a", private, {"node-a"})
+
+
+@pytest.mark.only_in_mode("nftables")
+def test_cleanup_leaves_route_localnet_to_a_node_whose_kubelet_guards_it(fresh_cluster):
+    proxy = fresh_cluster.proxy
+    proxy.restart("--iptables-localhost-nodeports=true")
+    proxy.process.stop()
+    proxy.run("iptables", "-w", "-N", "KUBE-FIREWALL")
+    proxy.run(KPROXY, "--cleanup")
+    assert proxy.run("cat", "/proc/sys/net/ipv4/conf/all/route_localnet") == "1\n"

@@ -63,6 +63,10 @@ class IptablesBackend:
                 f"({self._flavor}); load their modules, or try the other flavour"
             )
 
+    def prepare(self) -> None:
+        for table in ("nat", "filter"):
+            self._programs.require_table(table)
+
     def resync(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> set[Frontend]:
         self._drift = None
         ruleset = Ruleset(node, self._inspect_host())

@@ -33,6 +33,11 @@ def detect_flavor() -> tuple[IptablesFlavor, str]:
     return IptablesFlavor.NFT, "the host has no rules yet"
 
 
+def guards_loopback() -> bool:
+    """Whether kubelet has the rule that makes `route_localnet` safe."""
+    return any(kernel.has_chain(Family.IPV4, f, "filter", "KUBE-FIREWALL") for f in IptablesFlavor)
+
+
 def dropping_policies(family: Family, flavor: IptablesFlavor) -> list[str]:
     """Which of FORWARD and INPUT drop the packets that no rule accepts."""
     return [chain for chain in ("FORWARD", "INPUT") if kernel.policy_drops(family, flavor, chain)]

@@ -51,6 +51,15 @@ class Programs:
             if not shutil.which(self._name + suffix):
                 raise UnsupportedError(f"{self._name}{suffix} is missing; install iptables 1.8")
 
+    def require_table(self, table: str) -> None:
+        """A legacy table is a module of its own, which only its first use loads."""
+        try:
+            self._run("", "-t", table, "-S", "OUTPUT")
+        except SyncError as error:
+            # Any other failure may pass, and is for the syncs to report and retry.
+            if "initialize" in str(error):
+                raise UnsupportedError(f"this kernel has no {table} table: {error}") from None
+
     def restore(self, transactions: Sequence[Transaction]) -> int:
         """Apply the transactions in order; return how many commits that took."""
         lines = [line for each in transactions for line in each.lines(self._commit_size)]

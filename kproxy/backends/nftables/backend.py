@@ -61,6 +61,9 @@ class NftablesBackend:
                 f"this kernel cannot load kproxy's {self._family} nftables rules: {error}{rule}"
             ) from None
 
+    def prepare(self) -> None:
+        """The probe has tried everything."""
+
     def resync(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> set[Frontend]:
         self._table = None
         with _kernel_errors(SyncError, "nftables refused a full sync"):
