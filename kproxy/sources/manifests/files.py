@@ -12,6 +12,8 @@ from kproxy.errors import KproxyError
 
 STDIN = Path("-")
 _SUFFIXES = (".yaml", ".yml", ".json")
+# It lies among manifests, and need not say what kind it is.
+_KUSTOMIZATION = "kustomization."
 
 # Differs after any write, rename or swap of a symbolic link.
 Version: TypeAlias = tuple[int, ...]
@@ -60,6 +62,8 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[tuple[Path, Version]]:
         entries = sorted((e for e in listing if not e.name.startswith(".")), key=lambda e: e.name)
     for entry in entries:
         path = folder / entry.name
+        if entry.name.startswith(_KUSTOMIZATION):
+            continue
         if entry.is_dir():
             yield from _walk(path, visited)
         elif entry.name.lower().endswith(_SUFFIXES) and entry.is_file():

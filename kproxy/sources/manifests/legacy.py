@@ -37,6 +37,10 @@ class Endpoints(Struct, frozen=True):
     metadata: ObjectMeta
     subsets: tuple[EndpointSubset, ...] = ()
 
+    @property
+    def key(self) -> Key:
+        return Key(self.metadata.namespace, self.metadata.name)
+
 
 def mirror(endpoints: Endpoints) -> Iterator[EndpointSlice]:
     """The slices that a cluster would make: one for each subset and family."""
@@ -58,6 +62,10 @@ def mirror(endpoints: Endpoints) -> Iterator[EndpointSlice]:
 
 def is_mirrored(obj: ApiObject) -> bool:
     return isinstance(obj, EndpointSlice) and _MIRROR_MARK in obj.metadata.name
+
+
+def original_name(key: Key) -> str:
+    return str(key).partition(_MIRROR_MARK)[0]
 
 
 def owner(obj: ApiObject) -> Key | None:

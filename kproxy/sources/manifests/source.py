@@ -11,8 +11,9 @@ from kproxy.core.objects import KINDS, ApiObject, Key, Kind
 from kproxy.errors import KproxyError
 from kproxy.sources.base import Sink
 from kproxy.sources.manifests import files, legacy
-from kproxy.sources.manifests.decoding import decode_objects
+from kproxy.sources.manifests.decoding import Manifest, decode_objects
 from kproxy.sources.manifests.files import Version
+from kproxy.sources.manifests.legacy import Endpoints
 
 log = logging.getLogger(__name__)
 
@@ -59,15 +60,15 @@ def read_manifests(paths: Sequence[Path]) -> list[ApiObject]:
     return list(_combine(contents).values())
 
 
-def _combine(contents: Iterable[list[ApiObject]]) -> _Objects:
-    objects = {(type(obj), obj.key): obj for content in contents for obj in content}
+def _combine(contents: Iterable[list[Manifest]]) -> _Objects:
+    latest = {(type(obj), obj.key): obj for content in contents for obj in content}
+    objects = [obj for obj in latest.values() if not isinstance(obj, Endpoints)]
     # A dump of a cluster has both forms, and the slices say more.
-    sliced = {legacy.owner(obj) for obj in objects.values() if not legacy.is_mirrored(obj)}
-    return {
-        name: obj
-        for name, obj in objects.items()
-        if not (legacy.is_mirrored(obj) and legacy.owner(obj) in sliced)
-    }
+    sliced = set(map(legacy.owner, objects))
+    for obj in latest.values():
+        if isinstance(obj, Endpoints) and obj.key not in sliced:
+            objects += legacy.mirror(obj)
+    return {(type(obj), obj.key): obj for obj in objects}
 
 
 class _Watcher:
@@ -77,7 +78,7 @@ class _Watcher:
         self._scans = {path: files.scan(path) for path in paths}
         self._scan_errors: dict[Path, str] = {}
         self._tried: dict[Path, Version] = {}
-        self._good: dict[Path, list[ApiObject]] = {}
+        self._good: dict[Path, list[Manifest]] = {}
         self._delivered: _Objects | None = None
         self.scan_seconds = 0.0
 

@@ -5,7 +5,7 @@ import yaml
 
 from kproxy.core.objects import EndpointSlice, Key, Service
 from kproxy.errors import KproxyError
-from kproxy.sources.manifests import decoding
+from kproxy.sources.manifests import decoding, legacy
 from kproxy.sources.manifests.decoding import decode_objects
 
 SERVICE = """\
@@ -50,6 +50,12 @@ def test_other_kinds_and_other_groups_are_skipped():
         f"kind: ServiceAccount\n---\napiVersion: apps/v1\nkind: Deployment\n---\n{knative}\n---\n"
     )
     assert decode(text + SERVICE) == decode(SERVICE)
+    assert decode("apiVersion: example.com/v1\nkind: AllowList\nitems: [a]") == []
+
+
+def test_real_fields_that_resemble_those_read_are_not_taken_for_typos():
+    more = "    appProtocol: http\n  loadBalancerIP: 192.0.2.1\n  loadBalancerClass: a\n"
+    assert decode(SERVICE + more) == decode(SERVICE)
 
 
 def test_fields_that_a_template_left_empty_are_absent():
@@ -82,7 +88,7 @@ def test_a_wrong_value_in_large_json_still_gets_its_line():
 
 
 def test_legacy_endpoints_become_a_slice_for_each_family():
-    v4, v6 = decode("""
+    [endpoints] = decode("""
 kind: Endpoints
 metadata: {name: web}
 subsets:
@@ -90,6 +96,7 @@ subsets:
   notReadyAddresses: [{ip: 10.0.0.2}]
   ports: [{port: 8080}]
 """)
+    v4, v6 = legacy.mirror(endpoints)
     assert [(e.addresses[0], e.conditions.ready, e.node_name) for e in v4.endpoints] == [
         ("10.0.0.1", True, "a"),
         ("10.0.0.2", False, ""),
@@ -121,6 +128,11 @@ status: {{loadBalancer: {{ingress: [{{ip: 192.0.2.010}}, {{ip: "fd00::192.0.2.1"
         ("80\n", "80\n    protocol: tcp\n", "9: spec.ports[0].protocol: 'tcp' is not one of TCP,"),
         ("0.10", "0.300", "6: spec.clusterIP: '10.96.0.300' is not an IP address"),
         ("clusterIP", "clusterIp", "6: spec.clusterIp: unknown field; write clusterIP"),
+        ("  ports:\n", "  externalTraficPolicy: Local\n  ports:\n", "7: spec.externalTraficP"),
+        ("endpoints:", "endpoint:", "15: endpoint: unknown field; write endpoints"),
+        ("  ports:\n", "  selector:\n    v: 1\n  ports:\n", "8: spec.selector.v: expected text"),
+        ("apiVersion: v1", "apiVersion: core/v1", "1: apiVersion: write v1, not 'core/v1'"),
+        ("k8s.io/v1", "k8.io/v1", "10: apiVersion: write discovery.k8s.io/v1, not"),
         ("name: web\n", "name: no\n", "4: metadata.name: expected text, got true or false; put"),
         ("name: web\n", 'name: "a\\nb"\n', "4: metadata.name: 'a\\nb' is not a valid name"),
         ("kind: Service", "kind: service", "2: kind: write Service, not 'service'"),

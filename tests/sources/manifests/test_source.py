@@ -92,6 +92,17 @@ addressType: IPv4
     assert [obj.key.name for obj in load(tmp_path)] == ["web-1"]
 
 
+def test_later_endpoints_replace_all_of_the_earlier(tmp_path):
+    def endpoints(*ips):
+        subsets = ", ".join(f"{{addresses: [{{ip: {ip}}}]}}" for ip in ips)
+        return f"kind: Endpoints\nmetadata: {{name: web}}\nsubsets: [{subsets}]\n"
+
+    (tmp_path / "a.yaml").write_text(endpoints("10.0.0.1", "10.0.0.2"))
+    (tmp_path / "b.yaml").write_text(endpoints("10.0.0.9"))
+    (tmp_path / "kustomization.yaml").write_text("resources: [a.yaml, b.yaml]")
+    assert [e.addresses for each in load(tmp_path) for e in each.endpoints] == [("10.0.0.9",)]
+
+
 def test_a_missing_path_needs_the_user(tmp_path):
     with pytest.raises(KproxyError, match=r"cannot read .*absent: No such file"):
         asyncio.run(ManifestSource([tmp_path / "absent"]).follow(Recorder()))
