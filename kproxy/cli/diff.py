@@ -1,6 +1,7 @@
 """`kproxy diff`."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from kproxy.backends import modes
 from kproxy.cli import terminal
@@ -14,12 +15,13 @@ def run(inputs: Inputs) -> int:
     differences, notes = (
         _against_files(inputs) if inputs.flags["--from"] else _against_kernel(inputs)
     )
-    if inputs.wants_json:
-        terminal.print_json({"changes": differences, "notes": notes})
-    else:
-        for note in notes:
-            terminal.note(note)
-        terminal.print_lines(show(differences))
+    with suppress(BrokenPipeError):  # the status still counts
+        if inputs.wants_json:
+            terminal.print_json({"changes": differences, "notes": notes})
+        else:
+            for note in notes:
+                terminal.note(note)
+            terminal.print_lines(show(differences))
     return 1 if differences else 0
 
 
@@ -47,4 +49,10 @@ def _against_files(inputs: Inputs) -> tuple[list[Difference], list[str]]:
         for family, new in after.families.items():
             sides = (Planned(each.node, each.plans) for each in (before.families[family], new))
             differences += compare_plans(renderer, *sides)
-    return differences, inputs.notes(after, inputs.applied_services())
+    unseen = [
+        f"{key} changes, but has no rules to compare; add --kubeconfig to use the cluster's IPs"
+        for key, service in sorted(after.services.items())
+        if key in before.services and not service.spec.cluster_ip and not after.plans(key)
+        if service.spec != before.services[key].spec and service.spec.type != "ExternalName"
+    ]
+    return differences, inputs.notes(after, inputs.applied_services()) + unseen

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 
 from kproxy.backends.modes import Choice
 from kproxy.cli import terminal
@@ -25,10 +27,11 @@ def run(inputs: Inputs) -> int:
     target = targets.parse_target(inputs.arguments[0]) if inputs.arguments else None
     findings = _examine(inputs, inputs.choice(), target)
     healthy = all(finding.status is not Status.FAIL for finding in findings)
-    if inputs.wants_json:
-        terminal.print_json({"healthy": healthy, "findings": findings})
-    else:
-        terminal.print_lines(_show(findings))
+    with suppress(BrokenPipeError):  # the status still counts
+        if inputs.wants_json:
+            terminal.print_json({"healthy": healthy, "findings": findings})
+        else:
+            terminal.print_lines(_show(findings))
     return 0 if healthy else 1
 
 
@@ -50,9 +53,9 @@ def _examine(
     match = targets.find(view, target, inputs.node_ips(view)) if target else None
     with terminal.progress("Checking the node"):
         findings = node_checks.check_node(view, choice, settings, running=running)
-        findings.append(
-            node_checks.check_drift(view, lambda: inputs.reread(mode), choice, settings)
-        )
+        followed = inputs.followed(mode, afresh=False) if inputs.flags["--filename"] else view
+        reread = partial(inputs.followed, mode, afresh=True)
+        findings.append(node_checks.check_drift(followed, reread, choice, settings))
     findings += cluster_checks.check_cluster(view, from_api=inputs.uses_api)
     if match:
         with terminal.progress(f"Connecting to {match.key}"):

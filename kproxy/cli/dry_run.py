@@ -5,7 +5,6 @@ It takes no lock and binds no port, so it can run beside kube-proxy or another k
 
 import asyncio
 import logging
-import sys
 import time
 
 from kproxy.backends import modes
@@ -71,7 +70,6 @@ def _print(family: Family, differences: list[Difference]) -> None:
     if differences:
         heading = terminal.paint(f"# {time.strftime('%H:%M:%S')} {family} sync", Color.CYAN)
         terminal.print_lines([heading, *diff.show(differences), ""])
-        sys.stdout.flush()
 
 
 class _Preview:

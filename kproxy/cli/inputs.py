@@ -13,12 +13,13 @@ from kproxy.cli.inheritance import choice_beside, settings_beside
 from kproxy.config.settings import Logging, Mode, Settings
 from kproxy.config.values import Values
 from kproxy.core.net import Family
-from kproxy.core.objects import ApiObject, Key, Service
+from kproxy.core.objects import ApiObject, EndpointSlice, Key, Service
 from kproxy.daemon.instance import running_daemon
 from kproxy.diagnosis import gaps, words
 from kproxy.diagnosis.overlay import overlay, reselected
 from kproxy.diagnosis.view import View
 from kproxy.errors import KproxyError
+from kproxy.sources.manifests import legacy
 from kproxy.sources.manifests.files import STDIN
 from kproxy.sources.manifests.source import read_manifests
 
@@ -54,9 +55,11 @@ class Inputs:
     def view(self, mode: Mode) -> View:
         return self._plan(mode, overlay(self._cluster, self._applied))
 
-    def reread(self, mode: Mode) -> View:
-        del self._cluster
-        return self.view(mode)
+    def followed(self, mode: Mode, *, afresh: bool) -> View:
+        """What the kernel should hold now: a daemon knows nothing of the files."""
+        if afresh:
+            del self._cluster
+        return self._plan(mode, self._cluster) if self.daemon else self.view(mode)
 
     def views_from(self, mode: Mode) -> tuple[View, View]:
         """Before and after, for --from."""
@@ -87,6 +90,21 @@ class Inputs:
         if name not in view.nodes and (view.nodes or self.uses_api):
             known = f" ({words.some(sorted(view.nodes))})" if view.nodes else ""
             notes.append(f"there is no Node {name}; name one{known} with --hostname-override")
+        elif not (view.nodes or self.daemon or self.flags["hostnameOverride"]):
+            nodes = view.endpoint_nodes()
+            if nodes and name not in nodes:
+                notes.append(
+                    f"this is for node {name}, which has no endpoint; "
+                    f"name another ({words.some(sorted(nodes))}) with --hostname-override"
+                )
+        if strays := [
+            obj.key
+            for obj in self._applied
+            if isinstance(obj, EndpointSlice) and legacy.owner(obj) not in view.services
+        ]:
+            # An Endpoints object has become slices, whose names the user never wrote.
+            names = words.some(dict.fromkeys(map(legacy.original_name, strays)))
+            notes.append(f"the endpoints in {names} belong to no Service in the input")
         if self._files and not self._applied:
             notes.append("the files have no Service, EndpointSlice, Endpoints or Node")
         notes += (

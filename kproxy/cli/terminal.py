@@ -9,6 +9,7 @@ from typing import TextIO
 
 import msgspec
 
+from kproxy.errors import KproxyError
 from kproxy.logs import escape
 
 
@@ -29,11 +30,19 @@ def paint(text: str, color: Color | None = None) -> str:
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    sys.stdout.writelines(f"{line}\n" for line in lines)
+    try:
+        sys.stdout.writelines(f"{line}\n" for line in lines)
+        sys.stdout.flush()
+    except OSError as error:
+        # Python flushes again on exit, and must not fail there.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise KproxyError(f"cannot write the output: {error.strerror}") from None
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+    print_lines([msgspec.json.format(msgspec.json.encode(value)).decode()])
 
 
 def note(text: str) -> None:

@@ -51,7 +51,19 @@ def compare_plans(renderer: Renderer, before: Planned, after: Planned) -> list[D
         with_others, with_none = (after.only(some).side(renderer) for some in (same, ()))
         settled = set(_shared(with_others)) ^ set(_shared(with_none))
         old, new = _without(old, settled), _without(new, settled)
-    return compare(after.node.family, old, new)
+    differences = {each.service: each for each in compare(after.node.family, old, new)}
+    for key in (keys - same) & before.plans.keys() & after.plans.keys():
+        ports = [_health_port(side.plans[key]) for side in (before, after)]
+        if ports[0] != ports[1]:
+            blank = _difference(str(key), after.node.family, [], [], [])
+            sentence = f"{key} changes its health check port from {ports[0]} to {ports[1]}"
+            differences.setdefault(str(key), blank).summary.append(sentence)
+    return sorted(differences.values(), key=lambda each: (not each.service, each.service))
+
+
+def _health_port(plan: ServicePlan) -> str:
+    """The daemon serves it, so no frontend's rules show it."""
+    return str(plan.health_check.port) if plan.health_check else "none"
 
 
 def _shared(side: Side) -> tuple[str, ...]:

@@ -7,7 +7,16 @@ from msgspec import Struct
 from kproxy.core.balancing import shares
 from kproxy.core.endpoints import Endpoint
 from kproxy.core.net import Address, Family, format_ip
-from kproxy.core.plan import Client, Forward, FrontendPlan, Refusal, Route, TrafficPolicy
+from kproxy.core.plan import (
+    Client,
+    Forward,
+    FrontendPlan,
+    NodePlan,
+    PodRanges,
+    Refusal,
+    Route,
+    TrafficPolicy,
+)
 from kproxy.core.selection import select, why_left_out
 from kproxy.diagnosis import gaps, words
 from kproxy.diagnosis.targets import Match
@@ -93,8 +102,21 @@ def _routes(
         clients = (client,)
     routes: dict[Route, list[Client]] = {}
     for each in clients:
-        routes.setdefault(plan.route(each), []).append(each)
+        shut_out = not isinstance(client, bytes) and _out_of_range(port.node, plan, each)
+        routes.setdefault(Refusal.SOURCE_RANGE if shut_out else plan.route(each), []).append(each)
     return routes
+
+
+def _out_of_range(node: NodePlan, plan: FrontendPlan, client: Client) -> bool:
+    """Whether the source ranges leave out all that is known of this kind of client."""
+    if client is Client.NODE and node.primary_ip:
+        return not plan.admits(node.primary_ip)
+    if client is Client.POD and isinstance(node.pods, PodRanges):
+        return not any(
+            plan.admits(pods.ip) or any(cidr.ip in pods for cidr in plan.source_ranges)
+            for pods in node.pods.cidrs
+        )
+    return False
 
 
 def _frontend(

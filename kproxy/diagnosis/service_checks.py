@@ -110,6 +110,7 @@ async def _check_port(port: PortView, frontends: list[FrontendPlan]) -> list[Fin
     outcomes = dict(zip(sample, direct, strict=True))
     share = shares(port.plan.algorithm, routes[0][1].pool.endpoints)
     findings = list(_endpoint_findings(port, endpoints, outcomes, share))
+    findings += [_untried(port, plan) for plan, _ in routes if not _address_from_node(port, plan)]
     for address, results in zip(addresses, through, strict=True):
         explained = any(outcomes.get(a) for a in fronts[address].pool.endpoints)
         findings.append(_frontend_finding(port, address, results, explained))
@@ -132,6 +133,19 @@ def _address_from_node(port: PortView, plan: FrontendPlan) -> Address | None:
         served = own and port.node.serves_node_ports_on(own)
         return Address(own, plan.frontend.port) if own and served else None
     return Address(plan.frontend.ip, plan.frontend.port) if plan.admits(own or b"") else None
+
+
+def _untried(port: PortView, plan: FrontendPlan) -> Finding:
+    if not port.node.primary_ip:
+        why, next_step = "this node's address is not known", "Check that its Node has addresses."
+    elif plan.frontend.ip:
+        why = f"loadBalancerSourceRanges keeps this node out, and with it {_HOST_CLIENTS[:-1]}"
+        next_step = f"If they need it, add a range that holds {format_ip(port.node.primary_ip)}."
+    else:
+        why = f"--nodeport-addresses leaves out {format_ip(port.node.primary_ip)}"
+        next_step = "Try it yourself at an address that is in those ranges."
+    cause = f"{port} was not tried at {plan.frontend}: {why}"
+    return Finding("not tried", Status.NOTE, cause, next_step)
 
 
 def _endpoint_findings(

@@ -13,13 +13,15 @@ from kproxy.diagnosis.view import PortView, View
 from kproxy.errors import KproxyError
 
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[^]]+)\]|(?P<v4>[0-9.]+)):(?P<port>[0-9]{1,5})(?:/(\w+))?")
-_NAME = re.compile(r"(?:([\w.-]+)/)?([a-zA-Z][\w.-]*|[0-9][\w-]*)(?::([\w-]+))?")
+_NAME = re.compile(r"(?:([\w.-]+)/)?([a-zA-Z][\w.-]*|[0-9][\w-]*)(?::([\w-]+)(?:/(\w+))?)?")
+_DNS_NAME = re.compile(r"([\w-]+)\.([\w-]+)(?:\.svc(?:\..*)?)?")
 
 
 class ByName(NamedTuple):
     key: Key
     # A number or a name; empty for every port.
     port: str
+    protocol: Protocol | None
 
 
 class ByAddress(NamedTuple):
@@ -42,7 +44,9 @@ def parse_target(text: str) -> ByName | ByAddress:
             if is_port(port):
                 return ByAddress(Address(ip, port), Protocol[(address[4] or "tcp").upper()])
         elif name := _NAME.fullmatch(text):
-            return ByName(Key(name[1] or "default", name[2]), name[3] or "")
+            in_dns = None if name[1] else _DNS_NAME.fullmatch(name[2])
+            key = Key(in_dns[2], in_dns[1]) if in_dns else Key(name[1] or "default", name[2])
+            return ByName(key, name[3] or "", Protocol[name[4].upper()] if name[4] else None)
     except (ValueError, KeyError):
         pass
     raise KproxyError(
@@ -67,9 +71,15 @@ def _by_name(view: View, target: ByName) -> Match:
         raise KproxyError(f"there is no Service {key}; {advice}")
     frontends = list(view.frontends(key))
     if target.port and frontends:
-        frontends = [(p, f) for p, f in frontends if target.port in (p.plan.name, str(p.plan.port))]
+        frontends = [
+            (port, frontend)
+            for port, frontend in frontends
+            if target.port in (port.plan.name, str(port.plan.port))
+            and target.protocol in (None, port.plan.protocol)
+        ]
         if not frontends:
-            raise KproxyError(f"{key} has no port {target.port}; it has {_ports(view, key)}")
+            asked = f"{target.port}/{target.protocol}" if target.protocol else target.port
+            raise KproxyError(f"{key} has no port {asked}; it has {_ports(view, key)}")
     return Match(key, frontends)
 
 

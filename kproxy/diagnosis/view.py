@@ -51,6 +51,13 @@ class View:
         """The Service's plan in each family that it has."""
         return [family.plans[key] for family in self.families.values() if key in family.plans]
 
+    def endpoint_nodes(self) -> set[str]:
+        """The nodes that some endpoint names."""
+        every = (
+            info for each in self.families.values() for s in each.slices.values() for info in s
+        )
+        return {endpoint.node_name for info in every for endpoint in info.endpoints} - {""}
+
     def ports(self, key: Key) -> Iterator[PortView]:
         for node, plans, slices in self.families.values():
             for port in plans[key].ports if key in plans else ():

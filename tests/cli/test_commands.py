@@ -6,6 +6,7 @@ import pty
 import subprocess
 import sys
 from itertools import count
+from pathlib import Path
 
 import pytest
 import yaml
@@ -116,6 +117,21 @@ def test_services_without_a_cluster_ip_or_endpoints_are_reported(kproxy, file):
     assert "default/web:80 has no endpoints" in done.stderr
 
 
+def test_endpoints_without_a_service_are_reported(kproxy, file):
+    done = kproxy("services", "-f", file(service(HERE)[1:]))
+    assert "the endpoints in default/web belong to no Service" in done.stderr
+
+
+def test_a_change_to_a_service_without_a_cluster_ip_is_reported(kproxy, file):
+    old, new = (file(service(clusterIP="", ports=[objects.port(n)])) for n in (80, 81))
+    assert "web changes, but has no rules" in kproxy("diff", "--from", old, "-f", new).stderr
+
+
+def test_a_guessed_node_is_named_if_no_endpoint_is_on_it(kproxy, file):
+    done = kproxy("services", "--hostname-override=", "-f", file(service(HERE, THERE)))
+    assert "name another (node-a, node-b) with --hostname-override" in done.stderr
+
+
 def test_a_wrong_value_is_exit_status_2(kproxy, file):
     path = file(service(clusterIP="10.96.0"))
     done = kproxy("diff", "-f", path, "--from", os.devnull)
@@ -149,6 +165,7 @@ def test_a_diff_gives_words_and_then_lines(kproxy, file, mode):
         ([], "is no longer served at *:30080/tcp, 10.96.0.10:80/tcp, 192.0.2.1:80/tcp"),
         (load_balancer(HERE, externalIPs=["192.0.2.2"]), "is now served at 192.0.2.2:80/tcp"),
         (load_balancer(HERE, THERE), "gains 10.244.2.5:8080"),
+        (load_balancer(HERE, healthCheckNodePort=31000), "health check port from none to 31000"),
         (load_balancer(), "then has no endpoints (rejected)"),
         (load_balancer(THERE), "outside clients have no local endpoint (dropped)"),
         (load_balancer(HERE, sessionAffinity="ClientIP"), "with ClientIP affinity for 10800 s"),
@@ -247,6 +264,25 @@ def test_explain_follows_one_client(kproxy, file, client, summary):
     assert route["summary"].endswith(summary)
 
 
+def test_explain_tests_the_node_and_its_pods_against_the_source_ranges(kproxy, file):
+    def dropped(admitted):
+        path = file(load_balancer(HERE, loadBalancerSourceRanges=[admitted]))
+        done = kproxy("explain", "192.0.2.1:80", "--bind-address=172.18.0.2", "-ojson", "-f", path)
+        routes = json.loads(done.stdout)["frontends"][0]["routes"]
+        return [client for r in routes if r["action"] == "drop" for client in r["clients"]]
+
+    assert dropped("10.0.0.0/8") == dropped("10.244.1.0/24") == ["node"]
+    assert dropped("172.18.0.0/24") == ["pod"]
+
+
+@pytest.mark.parametrize(
+    "target", ["web.default", "web.default.svc.cluster.local:80", "web:80/tcp"]
+)
+def test_a_target_may_be_written_as_clients_know_it(kproxy, file, target):
+    path = file(service(HERE))
+    assert kproxy("explain", target, "-f", path).stdout.startswith("default/web:80 at")
+
+
 def test_explain_gives_the_uneven_shares_of_a_hash(kproxy, file):
     path = file(service(HERE, THERE, algorithm="consistent-hash"))
     [frontend] = json.loads(kproxy("explain", "web:80", "-ojson", "-f", path).stdout)["frontends"]
@@ -292,6 +328,7 @@ def test_explain_finds_a_node_port_at_the_nodes_address(kproxy, file):
         (["prod/web"], "did you mean default/web?"),
         (["default/zzz"], "see `kproxy services`"),
         (["web:81"], "default/web has no port 81; it has 80/tcp"),
+        (["web:80/udp"], "default/web has no port 80/udp; it has 80/tcp"),
         (["10.96.0.10:80/udp"], "that is an address of default/web, which has 80/tcp"),
         (["172.18.0.99:30080"], "node-a does not have the address 172.18.0.99"),
         (["[fd00::1]:80"], "no Service is at [fd00::1]:80/tcp"),
@@ -328,12 +365,20 @@ def test_a_terminal_gets_progress_and_colour_unless_told_not_to(file, no_color, 
     assert (b"\x1b[1m" in shown) == colored
 
 
-def test_a_closed_pipe_is_not_an_error(file):
+@pytest.mark.parametrize(("argv", "status"), [(["render"], 0), (["diff", "--from", os.devnull], 1)])
+def test_a_closed_pipe_is_not_an_error(file, argv, status):
     reader, writer = os.pipe()
     os.close(reader)
-    done = spawn("render", "-f", file(service(HERE)), stdout=writer, stderr=subprocess.PIPE)
+    done = spawn(*argv, "-f", file(service(HERE)), stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
-    assert (done.returncode, done.stderr) == (0, b"")
+    assert (done.returncode, done.stderr) == (status, b"")
+
+
+def test_a_full_disk_is_an_error(file):
+    with Path("/dev/full").open("w") as full:
+        done = spawn("render", "-f", file(service(HERE)), stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 2
+    assert done.stderr == b"kproxy: cannot write the output: No space left on device\n"
 
 
 def test_a_commands_help_loads_nothing_slow():

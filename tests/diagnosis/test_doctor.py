@@ -5,6 +5,7 @@ import json
 import pytest
 
 from testbed import objects
+from testbed.network import IPV4
 from testbed.services import unready
 
 pytestmark = pytest.mark.only_in_mode("nftables")
@@ -115,6 +116,20 @@ def test_a_webhook_is_unreachable_from_a_node_that_its_pod_keeps_out(cluster, do
     assert "cannot reach it from this node's own network" in findings["connect"]
     assert "(no answer in 2 s)" in findings["pod network"]
     assert "NetworkPolicy" in findings["pod network"]
+
+
+def test_a_frontend_that_keeps_the_node_out_is_named(cluster, doctor):
+    web = cluster.load_balancer("a1", loadBalancerSourceRanges=["203.0.113.0/24"])
+    [finding] = doctor(f"{web.load_balancer_ip.address}:80").values()
+    assert "loadBalancerSourceRanges keeps this node out" in finding
+
+
+def test_a_file_that_is_not_applied_is_no_drift(cluster, doctor, tmp_path):
+    path = tmp_path / "new.json"
+    path.write_text(
+        json.dumps(objects.service("new", [IPV4], [objects.port(80)], clusterIP="10.96.0.99"))
+    )
+    assert doctor("-f", str(path)) == {}
 
 
 def test_each_fault_of_the_node_is_found(cluster, doctor):
