@@ -5,6 +5,7 @@ import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -83,6 +84,8 @@ class ServiceTraffic(Collector):
         self._lock = threading.Lock()
         self._families: dict[Family, _FamilyState] = {}
         self._ports: dict[tuple[Key, str], _Port] = {}
+        self._serving: set[Family] = set()
+        self._new_family = asyncio.Event()
 
     def add_family(self, family: Family, tallies: Tallies) -> None:
         """Call this before the family's first `synced`."""
@@ -91,11 +94,17 @@ class ServiceTraffic(Collector):
 
     def synced(self, node: NodePlan, changes: _Changes) -> None:
         self._news.append((node, tuple(changes)))
+        if node.family not in self._serving:
+            self._serving.add(node.family)
+            self._new_family.set()
 
     async def run(self) -> None:
         while True:
+            # Connections outlive a restart, so count them as soon as their Services are known.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._new_family.wait(), REFRESH_SECONDS)
+            self._new_family.clear()
             await asyncio.to_thread(self.refresh)
-            await asyncio.sleep(REFRESH_SECONDS)
 
     def refresh(self) -> None:
         """Count the active connections. This blocks for a conntrack dump in each family."""
