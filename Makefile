@@ -5,6 +5,8 @@ SOAK_FLAGS ?=
 
 BIN := .venv/bin
 PACKAGES := conntrack git iproute2 iptables nftables openssl python3-nftables python3-venv util-linux
+# A worker for each set-up. They mostly wait, so two cores are enough.
+PARALLEL := --numprocesses 3 --dist loadgroup
 UNPACKED := .cache/packages
 KIND_KUBECTL := kubectl --context kind-kproxy
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
@@ -14,7 +16,7 @@ COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-h
 .PHONY: image e2e kind-up kind-down
 
 test: lint $(UNPACKED)/prometheus
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(BIN)/pytest $(PARALLEL) $(PYTEST_FLAGS)
 
 lint: setup
 	$(BIN)/ruff check
@@ -23,8 +25,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 parity: setup
-	$(BIN)/pytest tests/packets --implementation=kube-proxy --proxy-setup=nftables \
-		--proxy-setup=iptables-nft --proxy-setup=iptables-legacy $(PYTEST_FLAGS)
+	$(BIN)/pytest tests/packets --implementation=kube-proxy $(PARALLEL) $(PYTEST_FLAGS)
 
 demo: setup
 	@$(BIN)/python -m demo

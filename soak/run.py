@@ -39,7 +39,6 @@ def soak(control_plane: ControlPlane, options: Options, folder: Path) -> Report:
     with Cluster(
         control_plane, Implementation.KPROXY, options.setup, folder, faults.FLAGS
     ) as cluster:
-        cluster.proxies[1].process.stop()  # all the traffic goes through node-a
         workload = Workload(cluster, options.seed, options.services)
         with workload.stream(options.rate) as stream, workload.churn(options.churn) as churn:
             scene = Scene(cluster, workload, stream, churn, chance, report)

@@ -24,7 +24,7 @@ _numbers = itertools.count(1)
 class Cluster:
     """Several can share one control plane: their hosts have the same names and addresses.
 
-    `proxy` is node-a's, the one under test, and gets `flags`.
+    `proxy` is node-a's, the one under test, and gets `flags`. `proxy_b` runs only on request.
     `family` is the default for new Services.
     """
 
@@ -42,7 +42,6 @@ class Cluster:
         self.setup = setup
         self.family = IPV4
         self.network = Network()
-        self.proxies: list[Proxy] = []
         self._services: list[Service] = []
         self._undo = ExitStack()
         self._batching = False
@@ -52,14 +51,16 @@ class Cluster:
             with suppress(ApiError):  # another cluster has made it
                 self.api.create(objects.node(node))
             control_plane.connect(node)
-            self.proxies.append(Proxy(node, implementation, setup, folder, source))
-            self.proxies[-1].start(*(flags if node is self.network.node_a else ()))
-        self.proxy = self.proxies[0]
+        self.proxy, self.proxy_b = (
+            Proxy(node, implementation, setup, folder, source) for node in self.network.nodes
+        )
+        # Those that have been started.
+        self.proxies = [self.proxy]
+        self.proxy.start(*flags)
         name = f"sentinel-{next(_numbers)}"
         manifest = objects.service(name, list(Family), [objects.port(1)])
         self._sentinel = Service(self.api, self.network, manifest, synced=lambda: None)
-        for proxy in self.proxies:
-            proxy.wait_ready()
+        self.proxy.wait_ready()
 
     def __enter__(self) -> Self:
         return self
@@ -67,8 +68,7 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self.reset()
         self._sentinel.delete()
-        for proxy in self.proxies:
-            proxy.process.kill()
+        self.proxy.process.kill()
         self.network.__exit__()
 
     def service(
@@ -140,6 +140,14 @@ class Cluster:
         """Have node-a's proxy running with just these extra flags, restarting only if needed."""
         if flags != self.proxy.flags or not self.proxy.process.running:
             self.proxy.restart(*flags)
+
+    def use_node_b(self) -> None:
+        """Run node-b's proxy too, until `reset`."""
+        self.proxy_b.start()
+        self.proxies.append(self.proxy_b)
+        self.defer(self.proxies.pop)
+        self.defer(self.proxy_b.process.kill)
+        self.proxy_b.wait_ready()
 
     def patch_node(self, changes: Object, subresource: str = "") -> None:
         """Change node-a's Node until `reset`. `sync` does not cover Nodes: wait on the effect."""

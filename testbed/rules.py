@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from testbed import wait
@@ -49,7 +49,7 @@ def damaged(proxy: Proxy, stream: Stream) -> Iterator[None]:
         yield
         stream.recover()
         # A connection that happens on the ports of one that failed would meet the same fate.
-        wait.until(lambda: not _unanswered(proxy), "conntrack to be cleaned")
+        wait.eventually(lambda: _unanswered(proxy, stream.targets), [])
 
 
 def flush(proxy: Proxy) -> None:
@@ -117,12 +117,14 @@ def add_chain(proxy: Proxy, target: Target) -> None:
 EDITS: tuple[Callable[[Proxy, Target], None], ...] = (remove_frontend, replace_rule, add_chain)
 
 
-def _unanswered(proxy: Proxy) -> str:
-    """The conntrack entries of TCP connections that nobody has answered."""
-    return "".join(
+def _unanswered(proxy: Proxy, targets: Collection[Target]) -> list[str]:
+    """The conntrack entries of TCP connections to these targets that nobody has answered."""
+    listed = "".join(
         proxy.run("conntrack", "-L", "-f", family.lower(), "-p", "tcp", "--state", "SYN_SENT")
         for family in Family
     )
+    entries = re.finditer(r"^.*? dst=(\S+) sport=\d+ dport=(\d+).*", listed, re.MULTILINE)
+    return [entry[0] for entry in entries if Target(entry[1], int(entry[2]), "TCP") in targets]
 
 
 def _nat_rules(proxy: Proxy, containing: str) -> list[str]:

@@ -98,12 +98,14 @@ class Service:
         return [t for port in self.spec["ports"] for k in kinds for t in self._targets(k, port)]
 
     def warnings(self) -> list[str]:
-        """The notes of the warning Events about this Service."""
+        """The notes of the proxy's warning Events about this Service."""
         events = self._api.request("GET", "/apis/events.k8s.io/v1/namespaces/default/events")
         return [
             event["note"]
             for event in events["items"]
             if event["type"] == "Warning" and event["regarding"]["name"] == self.name
+            # The API server has warnings of its own, when its repair loop races with a creation.
+            if event["reportingController"] == "kube-proxy"
         ]
 
     def update(self, **spec: Any) -> None:

@@ -43,6 +43,7 @@ class Stream:
         self, network: Network, routes: Sequence[Route], held: Sequence[Route], rate: float
     ) -> None:
         self._network = network
+        self.targets = {route.target for route in routes}
         self._routes = itertools.cycle(routes)
         self._rounds_per_lap = max(len(routes) // _PER_ROUND + 1, len(held))
         self._held = deque((route, self._hold(route)) for route in held)

@@ -38,12 +38,17 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("setup", setups, indirect=True, scope="session")
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     items[:] = [
         item
         for item in items
         if all(mark.args[0] == _mode(item) for mark in item.iter_markers("only_in_mode"))
     ]
+    for item in items:
+        # One worker takes a whole set-up, so each cluster is built once.
+        if "setup" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(_setup(item)))
     if config.option.implementation is Implementation.KUBE_PROXY:
         for item in items:
             for mark in item.iter_markers("differs"):
@@ -51,10 +56,17 @@ def pytest_collection_modifyitems(config, items):
                     [reason] = mark.args
                     xfail = pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True)
                     item.add_marker(xfail)
+    yield
+    # Every proxy follows every change, so the fault tests' cluster ends before the other begins.
+    items.sort(key=lambda item: (_setup(item), item.path.parent.name != "faults"))
+
+
+def _setup(item):
+    return item.callspec.params["setup"] if "setup" in item.fixturenames else ""
 
 
 def _mode(item):
-    return item.callspec.params["setup"].mode
+    return _setup(item).mode
 
 
 @pytest.hookimpl(tryfirst=True)

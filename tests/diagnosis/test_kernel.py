@@ -82,9 +82,9 @@ def test_diff_is_silent_beside_the_daemon_and_previews_a_file(cluster, services,
 @pytest.mark.only_in_mode("nftables")
 def test_a_dry_run_prints_each_batch_and_touches_nothing(cluster, tmp_path):
     web, host = cluster.service("a1", "b1"), cluster.network.node_b
-    cluster.proxies[1].process.stop()
-    cluster.defer(cluster.proxies[1].wait_ready)
-    cluster.defer(cluster.proxies[1].start)
+    cluster.proxy_b.start()
+    cluster.proxy_b.wait_ready()
+    cluster.proxy_b.process.stop()
     sysctl = "net.netfilter.nf_conntrack_udp_timeout"
 
     def state():
@@ -92,7 +92,7 @@ def test_a_dry_run_prints_each_batch_and_touches_nothing(cluster, tmp_path):
 
     web.set_endpoints("a1", "b1", "b2")
     before, events = state(), cluster.api.request("GET", "/api/v1/events")["items"]
-    command = cluster.proxies[1].command("--dry-run", "--conntrack-udp-timeout=77s")
+    command = cluster.proxy_b.command("--dry-run", "--conntrack-udp-timeout=77s")
     dry_run = Process(host, command, tmp_path / "dry-run.log")
     cluster.defer(dry_run.kill)
     dry_run.until(lambda: f"{web.name}:80 gains 10.244.2.12:8080\n" in dry_run.output(), "a diff")

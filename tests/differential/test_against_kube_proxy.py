@@ -31,7 +31,6 @@ def pytest_generate_tests(metafunc):
 def reference(control_plane, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
     with Cluster(control_plane, Implementation.KUBE_PROXY, Setup.NFTABLES, folder) as cluster:
-        cluster.proxies[1].process.kill()  # no client is behind node-b, and its syncs are dear
         yield cluster
 
 

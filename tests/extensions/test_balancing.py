@@ -81,6 +81,7 @@ def test_a_hashed_client_keeps_its_endpoint(cluster, crowd):
 @pytest.mark.only_in_mode("nftables")
 class TestConsistentHash:
     def test_nodes_agree_with_no_stored_state(self, cluster, crowd):
+        cluster.use_node_b()
         web = balanced(cluster, "consistent-hash", *PODS)
         first = crowd(web.node_port)
         assert min(Counter(first).values()) >= 25

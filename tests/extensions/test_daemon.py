@@ -34,12 +34,17 @@ def test_changes_that_arrive_together_share_a_sync(cluster):
 def test_replacing_an_endpoint_changes_one_element_and_no_rule(cluster):
     with cluster.batch():
         web, _ = cluster.service("a1", "b1"), cluster.service("a1", "b1")
-    before = set(cluster.proxy.run("nft", "--handle", "list", "table", "ip", "kproxy").split("\n"))
+
+    def lines():
+        listing = cluster.proxy.run("nft", "--handle", "list", "table", "ip", "kproxy")
+        # Earlier tests' affinity entries count down.
+        return {line for line in listing.split("\n") if " expires " not in line}
+
+    before = lines()
     with cluster.unsynced():
         web.set_endpoints("a1", "b2")
     wait.eventually(lambda: cluster.outcomes("pod", web.cluster_ip), {"a1", "b2"})
-    after = set(cluster.proxy.run("nft", "--handle", "list", "table", "ip", "kproxy").split("\n"))
-    (line,) = after - before
+    (line,) = lines() - before
     assert f"{web.cluster_ip.address} . 80 . 1 : {cluster.address('b2')} . 8080" in line
 
 

@@ -7,11 +7,10 @@ from testbed.proxy import Implementation
 from tests.faults.support import FLAGS
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def battered_cluster(control_plane, setup, tmp_path_factory):
     folder = tmp_path_factory.mktemp(f"faults-{setup}")
     with Cluster(control_plane, Implementation.KPROXY, setup, folder, FLAGS) as cluster:
-        cluster.proxies[1].process.stop()  # all the traffic goes through node-a
         yield cluster
 
 

@@ -42,6 +42,7 @@ def test_the_health_check_port_counts_ready_local_pods(cluster, family):
 
 
 def test_the_health_check_follows_a_pod_to_another_node(cluster, family):
+    cluster.use_node_b()
     service = cluster.load_balancer("a1", **LOCAL)
     wait_for_check(cluster, service, 200, 1)
     wait_for_check(cluster, service, 503, 0, "node-b")

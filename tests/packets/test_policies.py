@@ -66,6 +66,7 @@ def test_external_local_drops_only_outsiders_when_all_endpoints_are_elsewhere(cl
 
 
 def test_each_node_decides_what_is_local(cluster):
+    cluster.use_node_b()
     web = cluster.service("a1", "b1", type="NodePort", externalTrafficPolicy="Local")
     on_node_b = web.node_port._replace(address=cluster.address("node-b"))
     cluster.expect("outside", web.node_port, {"a1"}, masqueraded=False)
