@@ -46,6 +46,9 @@ def run(flags: Values) -> None:
     elif flags["--init-only"]:
         _set_sysctls(settings)
     else:
+        from kproxy.daemon import memory
+
+        memory.expect_growth()
         from kproxy.daemon import run as daemon
 
         daemon.run(settings)

@@ -1,14 +1,26 @@
 """Keeps the first sync quick, and what it leaves behind out of the way."""
 
+import asyncio
 import ctypes
 import gc
-from contextlib import suppress
+
+_USUAL_THRESHOLDS = gc.get_threshold()
+_STARTING_THRESHOLD = 100_000
+_TRIM_SECONDS = 30
 
 
-def settle() -> None:
-    """Call once the cluster is loaded. Most of what exists now will last."""
+def expect_growth() -> None:
+    """Nearly all that a start allocates lasts, so looking for garbage among it only costs time."""
+    gc.set_threshold(_STARTING_THRESHOLD)
+
+
+async def settle() -> None:
+    """Run from when the cluster is loaded."""
     # A collection that walked it all again would stall a sync.
     gc.freeze()
-    # glibc keeps the freed space of the first lists and batches unless asked; musl cannot be.
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    gc.set_threshold(*_USUAL_THRESHOLDS)
+    # glibc keeps the freed space of lists, full syncs and TLS buffers unless asked; musl cannot be.
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim:
+        await asyncio.to_thread(trim, 0)
+        await asyncio.sleep(_TRIM_SECONDS)

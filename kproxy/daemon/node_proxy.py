@@ -78,7 +78,7 @@ class NodeProxy:
             for family in self._available:
                 await self._proxiers[family].loop.first_sync.wait()
             log.info("serving")
-            memory.settle()
+            tasks.create_task(memory.settle())
             await Takeover(self._choice, self._recheck_flows).run(self._settings.sync_period)
 
     def _serve_http(self, tasks: asyncio.TaskGroup) -> None:
