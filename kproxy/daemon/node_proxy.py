@@ -62,8 +62,6 @@ class NodeProxy:
         threads: list[Thread] = [worker, *(proxier.flows for proxier in self._proxiers.values())]
         self._health = Health(loops, threads, 2 * settings.sync_period, self._eligible, metrics)
         metrics.watch_pending(self._feed.trackers.values())
-        if self._traffic:
-            metrics.registry.register(self._traffic)
 
     async def run(self, source: Source) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -83,7 +81,9 @@ class NodeProxy:
 
     def _serve_http(self, tasks: asyncio.TaskGroup) -> None:
         settings = self._settings
-        status = StatusPages(self._metrics.registry, self._choice.mode, settings.configz)
+        status = StatusPages(
+            self._metrics.registry, self._traffic, self._choice.mode, settings.configz
+        )
         for what, address, handler in (
             ("health", settings.healthz_address, self._health.handle),
             ("metrics", settings.metrics_address, status.handle),

@@ -8,14 +8,22 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 
 from kproxy.config.settings import Mode
 from kproxy.daemon import http
+from kproxy.daemon.traffic import ServiceTraffic
 
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 _WHOLE_BOUND = re.compile(rb'(le="\d+)\.0"')
 
 
 class StatusPages:
-    def __init__(self, registry: CollectorRegistry, mode: Mode, configz: bytes) -> None:
-        self._registry, self._mode, self._configz = registry, mode, configz
+    def __init__(
+        self,
+        registry: CollectorRegistry,
+        traffic: ServiceTraffic | None,
+        mode: Mode,
+        configz: bytes,
+    ) -> None:
+        self._registry, self._traffic = registry, traffic
+        self._mode, self._configz = mode, configz
         self._process = CollectorRegistry(auto_describe=True)
         ProcessCollector(registry=self._process)
         self._one_scrape = asyncio.Lock()
@@ -42,4 +50,5 @@ class StatusPages:
 
     def _scrape(self) -> bytes:
         # To Prometheus 2 a bucket bound is text, and queries written for kube-proxy say le="1".
-        return _WHOLE_BOUND.sub(rb'\1"', generate_latest(self._registry))
+        page = _WHOLE_BOUND.sub(rb'\1"', generate_latest(self._registry))
+        return page + self._traffic.scrape() if self._traffic else page

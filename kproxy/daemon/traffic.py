@@ -9,15 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from prometheus_client import Metric
-from prometheus_client.registry import Collector
-from prometheus_client.samples import Sample
-
 from kproxy.backends.base import Tally
 from kproxy.core.flows import node_port_of, takes_node_ports
 from kproxy.core.net import Family
 from kproxy.core.objects import Key
-from kproxy.core.plan import Frontend, NodePlan, PortPlan, Refusal, ServicePlan
+from kproxy.core.plan import Frontend, NodePlan, PortPlan, ServicePlan
+from kproxy.daemon import traffic_page
 from kproxy.errors import KproxyError
 from kproxy.host import conntrack
 from kproxy.host.addresses import LazyLocalIps
@@ -29,31 +26,13 @@ _Changes: TypeAlias = Sequence[tuple[ServicePlan | None, ServicePlan | None]]
 
 REFRESH_SECONDS = 15.0
 
-# Name, help, and the labels that tell each tally from the others.
-_COUNTERS: tuple[tuple[str, str, dict[Tally, dict[str, str]]], ...] = (
-    ("kproxy_service_connections", "Connections sent to an endpoint.", {Tally.CONNECTIONS: {}}),
-    (
-        "kproxy_service_refused_packets",
-        "Packets rejected or dropped instead of opening a connection.",
-        {Tally[refusal.name]: {"reason": refusal.value} for refusal in Refusal},
-    ),
-    (
-        "kproxy_service_bytes",
-        "Bytes of connections sent to an endpoint, IP headers included.",
-        {
-            Tally.BYTES_TO_ENDPOINTS: {"direction": "to_endpoints"},
-            Tally.BYTES_FROM_ENDPOINTS: {"direction": "from_endpoints"},
-        },
-    ),
-)
-
 
 @dataclass(slots=True, eq=False)
 class _Port:
     """One Service port's series."""
 
     uid: str
-    labels: dict[str, str]
+    labels: str
     totals: list[int] = field(default_factory=lambda: [0] * len(Tally))
     # Has a key for each family in which the port exists.
     endpoints: dict[Family, int] = field(default_factory=dict)
@@ -75,7 +54,7 @@ class _FamilyState:
     active: Counter[_Port] = field(default_factory=Counter)
 
 
-class ServiceTraffic(Collector):
+class ServiceTraffic:
     """Totals grow by the differences between the kernel's counts, so they never go back."""
 
     def __init__(self) -> None:
@@ -116,11 +95,8 @@ class ServiceTraffic(Collector):
             except OSError as error:
                 log.warning("cannot count active %s connections: %s", family, error)
 
-    def describe(self) -> list[Metric]:
-        """Without this, registering would scrape."""
-        return []
-
-    def collect(self) -> list[Metric]:
+    def scrape(self) -> bytes:
+        """The series in Prometheus's text format. This blocks to read the kernel's counters."""
         with self._lock:
             self._absorb_news()
             for family, state in self._families.items():
@@ -128,7 +104,15 @@ class ServiceTraffic(Collector):
                     _add_tallies(state)
                 except (OSError, KproxyError) as error:
                     log.warning("cannot read %s traffic counters: %s", family, error)
-            return [*self._counters(), *self._gauges()]
+            active = sum((state.active for state in self._families.values()), Counter[_Port]())
+            return traffic_page.render(
+                [
+                    traffic_page.Row(
+                        port.labels, port.totals, active[port], sum(port.endpoints.values())
+                    )
+                    for port in self._ports.values()
+                ]
+            )
 
     def _absorb_news(self) -> None:
         while self._news:
@@ -160,9 +144,7 @@ class ServiceTraffic(Collector):
     ) -> None:
         port = self._ports.get(name)
         if port is None:
-            key, label = name
-            labels = {"namespace": key.namespace, "service": key.name, "port": label}
-            port = self._ports[name] = _Port(service.uid, labels)
+            port = self._ports[name] = _Port(service.uid, traffic_page.labels(*name))
         elif port.uid != service.uid:
             port.uid, port.totals = service.uid, [0] * len(Tally)
         pools = {pool.policy: pool for each in plan.frontends for pool in each.pools}
@@ -177,34 +159,6 @@ class ServiceTraffic(Collector):
             port.endpoints.pop(family, None)
             if not port.endpoints:
                 del self._ports[name]
-
-    def _counters(self) -> Iterator[Metric]:
-        for name, text, tallies in _COUNTERS:
-            metric, total = Metric(name, text, "counter"), f"{name}_total"
-            metric.samples = [
-                Sample(total, port.labels | labels, port.totals[tally])
-                for port in self._ports.values()
-                for tally, labels in tallies.items()
-            ]
-            yield metric
-
-    def _gauges(self) -> Iterator[Metric]:
-        active = sum((state.active for state in self._families.values()), Counter[_Port]())
-        yield self._gauge(
-            "kproxy_service_active_connections",
-            "Established connections and tracked UDP flows.",
-            lambda port: active.get(port, 0),
-        )
-        yield self._gauge(
-            "kproxy_service_endpoints",
-            "Endpoints to which this node sends new connections.",
-            lambda port: sum(port.endpoints.values()),
-        )
-
-    def _gauge(self, name: str, text: str, value: Callable[[_Port], int]) -> Metric:
-        metric = Metric(name, text, "gauge")
-        metric.samples = [Sample(name, port.labels, value(port)) for port in self._ports.values()]
-        return metric
 
 
 def _named_ports(service: ServicePlan) -> Iterator[tuple[tuple[Key, str], PortPlan]]:

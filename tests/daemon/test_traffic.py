@@ -1,7 +1,6 @@
 import socket
 
 import pytest
-from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kproxy.backends.base import Tally
@@ -31,21 +30,19 @@ def plan(*frontends, route=None, **fields):
 
 
 class Node:
-    """The collector, over counts that the test sets."""
+    """The series, over counts that the test sets."""
 
     def __init__(self):
         self.counts, self.counts_v6 = {}, {}
         self.traffic = ServiceTraffic()
         self.traffic.add_family(Family.IPV4, lambda: self.counts)
         self.traffic.add_family(Family.IPV6, lambda: self.counts_v6)
-        self.registry = CollectorRegistry()
-        self.registry.register(self.traffic)
 
     def sync(self, before, after, node=NODE):
         self.traffic.synced(node, [(before, after)])
 
     def scrape(self, name, by="service"):
-        families = text_string_to_metric_families(generate_latest(self.registry).decode())
+        families = text_string_to_metric_families(self.traffic.scrape().decode())
         samples = [s for f in families for s in f.samples if s.name == f"kproxy_service_{name}"]
         values = {sample.labels[by]: sample.value for sample in samples}
         assert len(values) == len(samples)
@@ -168,3 +165,9 @@ def test_active_connections_come_from_conntrack(node, netns):
             assert node.scrape("active_connections", "port") == {"udp": 2, "tcp": 1}
         node.traffic.refresh()
         assert node.scrape("active_connections", "port") == {"udp": 2, "tcp": 0}
+
+
+@pytest.mark.parametrize("name", ['a"} 1\nforged{b="', "back\\slash\\", "\\n", "naïve"])
+def test_a_name_stays_a_label_value(node, name):
+    node.sync(None, plan(V4, name=name))
+    assert node.connections({V4: 3}) == {name: 3}
