@@ -1,9 +1,11 @@
 """`make bench`: runs the scenarios in isolation and reports on them."""
 
+import compileall
 import sys
 import tempfile
 from pathlib import Path
 
+import kproxy
 from benchmarks import comparison, extremes, machine, report
 from benchmarks.inventory import Inventory
 from benchmarks.options import Options, parse
@@ -21,6 +23,8 @@ _EXTREMES = {
 
 def measure(options: Options) -> Results:
     binaries.require("etcd", "kube-apiserver", "kube-proxy")
+    # An installed kproxy has bytecode, and a checkout may not be allowed to write any.
+    compileall.compile_dir(kproxy.__path__[0], quiet=1)
     isolation.isolate()
     results = Results(machine.describe())
     try:
