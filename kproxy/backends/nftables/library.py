@@ -1,7 +1,6 @@
 """The official nftables bindings, which turn nft's text into rules."""
 
 import importlib.util
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kproxy.backends.base import UnsupportedError
+from kproxy.host.files import unnamed_file
 
 _INSTALL = "install your distribution's python3-nftables package"
 # Where distributions put the bindings. They are pure Python, so any interpreter can load them.
@@ -59,8 +59,8 @@ class Library:
     def run(self, lines: Sequence[str], *, check_only: bool = False) -> str:
         """Run the lines as one transaction; return what they print."""
         # Only for a file does nft say which line failed.
-        with os.fdopen(os.memfd_create("nft"), "w", encoding="utf-8") as file:
-            file.writelines(f"{line}\n" for line in lines)
+        with unnamed_file("nft") as file:
+            file.writelines(f"{line}\n".encode() for line in lines)
             file.flush()
             self._nft.set_dry_run(check_only)
             status, output, errors = self._nft.cmd_from_file(f"/proc/self/fd/{file.fileno()}")

@@ -1,14 +1,13 @@
 """Who kproxy is to the API server just now. Tokens and certificates rotate while it runs."""
 
 import asyncio
-import os
 import ssl
-import tempfile
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
+from kproxy.host.files import unnamed_file
 from kproxy.sources.api import library, plugin
 from kproxy.sources.api.faults import ApiError, one_line
 from kproxy.sources.api.kubeconfig import MAX_FILE_SIZE, Cluster, User
@@ -144,7 +143,8 @@ def _context(pems: _Pems, *, verify: bool) -> ssl.SSLContext:
         ) from None
     if pems.certificate:
         try:
-            with _unnamed_file() as file:
+            # `ssl` loads keys only from files.
+            with unnamed_file("client-certificate") as file:
                 file.write(pems.certificate + b"\n" + pems.key + b"\n")
                 file.seek(0)
                 # Without a password, OpenSSL would ask the terminal for an encrypted key's.
@@ -155,10 +155,3 @@ def _context(pems: _Pems, *, verify: bool) -> ssl.SSLContext:
                 "correct the kubeconfig's user"
             ) from None
     return context
-
-
-def _unnamed_file() -> IO[bytes]:
-    """`ssl` loads keys only from files, and the root file system may be read-only."""
-    if hasattr(os, "memfd_create"):
-        return os.fdopen(os.memfd_create("client-certificate"), "w+b")
-    return tempfile.TemporaryFile()
