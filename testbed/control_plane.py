@@ -17,6 +17,7 @@ from testbed.process import Process
 
 ADDRESS = "198.18.0.1"
 PORT = 6443
+FIRST_WITH_CLUSTER_IP_SELECTOR = 31  # a minor version
 _ETCD = "http://127.0.0.1:2379"
 
 

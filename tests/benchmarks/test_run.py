@@ -11,7 +11,7 @@ from benchmarks.trial import Trial
 RIVAL = "kube-proxy/iptables-legacy"
 
 
-def test_a_complete_run_has_every_figure(control_plane, pytestconfig, tmp_path):
+def test_a_complete_run_has_every_figure(fit_for_kube_proxy, pytestconfig, tmp_path):
     """The run starts its own control plane; naming the fixture has the programs fetched."""
     arguments = (
         f"--complete --peers {KPROXY} {RIVAL} --sizes 5x2 --manifest-sizes 3x2"

@@ -28,7 +28,7 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="module")
-def reference(control_plane, tmp_path_factory):
+def reference(control_plane, fit_for_kube_proxy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
     with Cluster(control_plane, Implementation.KUBE_PROXY, Setup.NFTABLES, folder) as cluster:
         yield cluster

@@ -53,6 +53,7 @@ def exercised(control_plane, implementation, setup, folder):
 
 
 @pytest.mark.parametrize("mode", [Setup.NFTABLES, Setup.IPTABLES_NFT])
+@pytest.mark.usefixtures("fit_for_kube_proxy")
 def test_every_metric_family_of_kube_proxy_has_its_twin(control_plane, mode, tmp_path):
     theirs = exercised(control_plane, Implementation.KUBE_PROXY, mode, tmp_path)
     ours = exercised(control_plane, Implementation.KPROXY, mode, tmp_path)

@@ -15,6 +15,7 @@ NFTABLES, IPTABLES_NFT, IPTABLES_LEGACY = Setup
 
 
 @pytest.mark.parametrize("their_mode", ["nftables", "iptables"])
+@pytest.mark.usefixtures("fit_for_kube_proxy")
 def test_handing_back_to_kube_proxy_and_taking_over_again(cluster, their_mode, tmp_path):
     ours = cluster.proxy
     iptables = IPTABLES_LEGACY if ours.setup is IPTABLES_LEGACY else IPTABLES_NFT

@@ -104,7 +104,9 @@ def test_an_external_ip_on_the_node_comes_before_a_node_port(cluster, family):
 
 
 @pytest.mark.differs("it leaves the packet to routing", mode="iptables")
-def test_a_wrong_port_on_a_live_cluster_ip_is_refused(cluster, family):
+def test_a_wrong_port_on_a_live_cluster_ip_is_refused(cluster, family, setup, request):
+    if setup.mode == "iptables":
+        request.getfixturevalue("service_cidrs")
     web = cluster.service("a1")
     wrong = [web.cluster_ip._replace(port=81), web.cluster_ip._replace(protocol="UDP")]
     cluster.expect(CLIENTS, wrong, {REFUSED})

@@ -317,6 +317,16 @@ async def test_loading_tolerates_absent_service_cidrs_but_no_other_fault():
 
 
 @asynchronous
+async def test_loading_asks_an_older_server_again_but_only_once():
+    async with MockApi() as api, connect(api) as connected:
+        api.script("list", "services", refuse(400), listing("2", A), refuse(400), refuse(400))
+        api_source = source.ApiSource(connected, "node-a")
+        assert [obj.key.name for obj in await api_source.load()] == ["a"]
+        with pytest.raises(KproxyError, match="answered 400"):
+            await api_source.load()
+
+
+@asynchronous
 async def test_requests_beyond_the_burst_are_paced():
     registry = CollectorRegistry()
     async with MockApi() as api, connect(api, registry, qps=20, burst=3) as connected:

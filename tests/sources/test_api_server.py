@@ -18,6 +18,7 @@ from kproxy.sources.api.events import EventRecorder
 from kproxy.sources.api.reflector import Timing
 from kproxy.sources.api.source import ApiSource
 from testbed import binaries, objects, web
+from testbed.control_plane import FIRST_WITH_CLUSTER_IP_SELECTOR
 from testbed.network import IPV4
 from testbed.process import Process
 from testbed.proxy import METRICS_PORT
@@ -77,7 +78,9 @@ async def test_additions_changes_and_deletions_arrive(control_plane, connection,
 
 
 @asynchronous
-async def test_only_everything_includes_headless_and_foreign_services(connection, create):
+async def test_only_everything_includes_headless_and_foreign_services(
+    control_plane, connection, create
+):
     foreign = service("foreign")
     foreign["metadata"]["labels"] = {PROXY_NAME_LABEL: "other"}
     for item in (service("plain"), service("headless", clusterIP="None"), foreign):
@@ -86,7 +89,8 @@ async def test_only_everything_includes_headless_and_foreign_services(connection
         ours = {obj.key.name for obj in await ApiSource(client, "mine").load()}
         every = {obj.key.name for obj in await ApiSource(client, "mine", everything=True).load()}
     assert "plain" in ours
-    assert every - ours == {"headless", "foreign"}
+    selects = control_plane.minor_version >= FIRST_WITH_CLUSTER_IP_SELECTOR
+    assert every - ours == ({"headless", "foreign"} if selects else {"foreign"})
 
 
 @asynchronous
@@ -99,7 +103,9 @@ async def test_the_servers_lists_can_be_decoded_in_pieces(connection, create):
 
 
 @asynchronous
-async def test_idle_watches_are_renewed_without_a_list_or_a_fault(connection, monkeypatch, caplog):
+async def test_idle_watches_are_renewed_without_a_list_or_a_fault(
+    control_plane, connection, monkeypatch, caplog
+):
     monkeypatch.setattr(source, "TIMING", Timing(watch=(1, 1), grace=DEADLINE))
     caplog.set_level(logging.DEBUG, "kproxy")
     registry, sink = CollectorRegistry(), Recorder()
@@ -110,7 +116,8 @@ async def test_idle_watches_are_renewed_without_a_list_or_a_fault(connection, mo
     async with connect(connection, registry) as client:
         async with running(ApiSource(client, "mine").follow(sink)):
             await until(lambda: total("rest_client_requests_total") >= 12)
-        assert total("rest_client_request_duration_seconds_count") == 4
+        refused = control_plane.minor_version < FIRST_WITH_CLUSTER_IP_SELECTOR
+        assert total("rest_client_request_duration_seconds_count") == 4 + refused
     assert [line for line in caplog.messages if "going without servicecidrs" not in line] == []
 
 
@@ -172,7 +179,7 @@ async def test_events_are_accepted_and_repeats_are_sent_once(control_plane, conn
 
 
 @pytest.fixture
-def kube_proxy_metrics(control_plane, netns, create, tmp_path):
+def kube_proxy_metrics(control_plane, fit_for_kube_proxy, netns, create, tmp_path):
     def scrape():
         return web.get(netns, "127.0.0.1", METRICS_PORT, "/metrics").text
 

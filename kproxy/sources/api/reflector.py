@@ -76,7 +76,8 @@ class Reflector:
                     self._go_without(error)
                     await asyncio.sleep(absent_backoff.delay())
                     continue
-                if error.status == HTTPStatus.BAD_REQUEST and self._fall_back():
+                if older := self._resource.after_refusal(error.status):
+                    self._resource = older
                     continue
                 if isinstance(error, HistoryLost):
                     self._start_over()
@@ -87,12 +88,6 @@ class Reflector:
                 failing = False
                 backoff.reset()
                 self._outages.recovered(self._resource.name)
-
-    def _fall_back(self) -> bool:
-        older = self._resource.older_selectors
-        if older:
-            self._resource = self._resource._replace(selectors=older, older_selectors=None)
-        return bool(older)
 
     def _start_over(self) -> None:
         if self._must_list:  # not even a list can start from our version

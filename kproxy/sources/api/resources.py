@@ -1,5 +1,6 @@
 """Where each kind is in the API, and which of its objects a proxy needs."""
 
+from http import HTTPStatus
 from typing import NamedTuple
 
 from kproxy.core.objects import (
@@ -26,17 +27,22 @@ class Resource(NamedTuple):
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
+    def after_refusal(self, status: int) -> "Resource | None":
+        """What to ask for instead, if the answer may mean that the server is an older one."""
+        if status != HTTPStatus.BAD_REQUEST or not self.older_selectors:
+            return None
+        return self._replace(selectors=self.older_selectors, older_selectors=None)
+
 
 def resources(node_name: str, *, everything: bool) -> list[Resource]:
     """The selectors are kube-proxy's."""
     ours = {"labelSelector": f"!{HEADLESS_LABEL},!{PROXY_NAME_LABEL}"}
-    services = ours | {"fieldSelector": "spec.clusterIP!=None"}
+    served = {} if everything else ours
+    # Servers before 1.31 cannot select by clusterIP. The trackers skip headless Services too.
+    with_ip = {} if everything else ours | {"fieldSelector": "spec.clusterIP!=None"}
     return [
-        # Servers before 1.31 cannot select by clusterIP. The trackers skip headless Services too.
-        Resource(Service, "/api/v1/services", {} if everything else services, older_selectors=ours),
-        Resource(
-            EndpointSlice, "/apis/discovery.k8s.io/v1/endpointslices", {} if everything else ours
-        ),
+        Resource(Service, "/api/v1/services", with_ip, older_selectors=served),
+        Resource(EndpointSlice, "/apis/discovery.k8s.io/v1/endpointslices", served),
         Resource(Node, "/api/v1/nodes", {"fieldSelector": f"metadata.name={node_name}"}),
         Resource(ServiceCIDR, "/apis/networking.k8s.io/v1/servicecidrs", ours, optional=True),
     ]

@@ -49,15 +49,20 @@ class ApiSource:
     async def load(self) -> list[ApiObject]:
         objects: list[ApiObject] = []
         for resource in self._resources:
-            try:
-                objects += await self._load(resource)
-            except ApiError as error:
-                absent = error.status in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
-                if not (resource.optional and absent):
-                    raise
+            objects += await self._load(resource)
         return objects
 
     async def _load(self, resource: Resource) -> list[ApiObject]:
+        try:
+            return await self._list(resource)
+        except ApiError as error:
+            if older := resource.after_refusal(error.status):
+                return await self._load(older)
+            if resource.optional and error.status in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+                return []
+            raise
+
+    async def _list(self, resource: Resource) -> list[ApiObject]:
         objects: list[ApiObject] = []
         decoder = ListDecoder(resource.kind)
         # Someone who has just changed an object expects to see the change.
