@@ -17,7 +17,8 @@ from testbed.process import Process
 
 ADDRESS = "198.18.0.1"
 PORT = 6443
-FIRST_WITH_CLUSTER_IP_SELECTOR = 31  # a minor version
+# Minor versions of Kubernetes.
+FIRST_WITH_CLUSTER_IP_SELECTOR, FIRST_WITH_SERVICE_CIDRS = 31, 33
 _ETCD = "http://127.0.0.1:2379"
 
 

@@ -45,7 +45,8 @@ def test_rules_serve_through_an_api_outage_and_a_restart_within_it(cluster):
     workload, proxy, control_plane = Workload(cluster), cluster.proxy, cluster.control_plane
 
     def staleness():
-        return min(proxy.samples("kproxy_api_staleness_seconds"))
+        resources = ("services", "endpointslices", "nodes")
+        return min(proxy.metric("kproxy_api_staleness_seconds", resource=r) for r in resources)
 
     with nothing_lost(workload.stream(RATE)) as stream:
         control_plane.api_server.kill()

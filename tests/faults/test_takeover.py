@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 
 from testbed import rules, wait
-from testbed.probe import DROPPED
+from testbed.control_plane import FIRST_WITH_SERVICE_CIDRS
+from testbed.probe import DROPPED, UNROUTED
 from testbed.proxy import Implementation, Proxy, Setup
 from testbed.workload import Workload
 from tests.faults import saboteur
@@ -65,6 +66,10 @@ def test_each_change_of_mode_leaves_only_the_new_rules_and_other_programs(cluste
             proxy.run(program, "-w", "-t", "nat", verb, "OUTPUT", "-d", "192.0.2.1", "-j", "RETURN")
 
     foreign_rules("-A")
+    cluster.defer(foreign_rules, "-D")  # this fails if they have gone
+    unserved = (
+        DROPPED if cluster.control_plane.minor_version >= FIRST_WITH_SERVICE_CIDRS else UNROUTED
+    )
     with nothing_lost(workload.stream(RATE)):
         tour = [IPTABLES_NFT, IPTABLES_LEGACY, NFTABLES, IPTABLES_LEGACY, IPTABLES_NFT, NFTABLES]
         for setup in tour:
@@ -76,8 +81,7 @@ def test_each_change_of_mode_leaves_only_the_new_rules_and_other_programs(cluste
             proxy.start(*FLAGS, f"--proxy-mode={setup.mode}", flavor)
             logged(proxy.process, "removed kproxy's")
             assert rules.installed(proxy) == {("kproxy", setup)}
-            assert cluster.probe("pod", doomed.cluster_ip).outcome == DROPPED
-    foreign_rules("-D")  # this fails if they have gone
+            assert cluster.probe("pod", doomed.cluster_ip).outcome == unserved
 
 
 @in_one_setup

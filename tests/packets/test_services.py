@@ -3,13 +3,13 @@
 import pytest
 
 from testbed import wait
+from testbed.control_plane import FIRST_WITH_SERVICE_CIDRS
 from testbed.network import IPV4, IPV6, SERVICE_CIDRS, Family, nth
 from testbed.objects import port
 from testbed.probe import DROPPED, REFUSED, UNROUTED, Target
 from testbed.services import external_address
 
 CLIENTS = ["pod", "node-a", "outside"]
-FIRST_WITH_SERVICE_CIDRS = 33
 
 
 @pytest.mark.parametrize("protocol", ["TCP", "UDP", "SCTP"])
