@@ -40,7 +40,17 @@ class Kind(NamedTuple):
     bare: str | None = None
 
     def refusal(self, name: str, value: object) -> str:
-        return f"{name}: invalid value {quote(value)}: must be {self.allowed}"
+        advice = ", without quotes" if self._only_quoted(value) else ""
+        return f"{name}: invalid value {quote(value)}: must be {self.allowed}{advice}"
+
+    def _only_quoted(self, value: object) -> bool:
+        """Whether it is a good number or boolean, but written as text."""
+        try:
+            unquoted = self.from_flag(_text(value))
+            self.parse(unquoted)
+        except ValueError:
+            return False
+        return isinstance(unquoted, int | float)
 
 
 def quote(value: object) -> str:

@@ -105,3 +105,16 @@ def test_any_value_is_taken_or_refused_clearly(configure, field, value):
     except KproxyError as error:
         outcome = str(error)
     assert isinstance(outcome, Configuration) or field in outcome
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "ending"),
+    [
+        ("masqueradeBit", "12", "from 0 to 31, without quotes"),
+        ("masqueradeAll", "true", ", without quotes"),
+        ("masqueradeBit", "32", "from 0 to 31"),
+    ],
+)
+def test_a_good_value_in_quotes_is_told_from_a_bad_one(configure, field, value, ending):
+    with pytest.raises(KproxyError, match=f"{ending}$"):
+        configure(file={"iptables": {field: value}})

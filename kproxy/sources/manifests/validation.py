@@ -21,7 +21,10 @@ from kproxy.sources.manifests.legacy import Endpoints
 
 Field: TypeAlias = tuple[str | int, ...]
 
-_NAME = re.compile("[a-z0-9.-]{0,253}")
+_NAMES = {
+    "name": (re.compile("[a-z0-9.-]{0,253}"), "253 of a-z, 0-9, - and ."),
+    "namespace": (re.compile("[a-z0-9-]{0,63}"), "63 of a-z, 0-9 and -"),
+}
 _SERVICE_TYPES = ("ClusterIP", "NodePort", "LoadBalancer", "ExternalName")
 _POLICIES = ("Cluster", "Local")
 
@@ -36,9 +39,9 @@ def validate(obj: ApiObject | Endpoints) -> None:
     """Raise `FieldError` for the first wrong value."""
     if not obj.metadata.name:
         raise FieldError(("metadata", "name"), "is required")
-    for field, text in (("name", obj.metadata.name), ("namespace", obj.metadata.namespace)):
-        if not _NAME.fullmatch(text):
-            cause = f"{text!r:.80} is not a valid name; use up to 253 of a-z, 0-9, - and ."
+    for field, (pattern, allowed) in _NAMES.items():
+        if not pattern.fullmatch(text := getattr(obj.metadata, field)):
+            cause = f"{text!r:.80} is not a valid name; use up to {allowed}"
             raise FieldError(("metadata", field), cause)
     match obj:
         case Service():

@@ -135,6 +135,7 @@ status: {{loadBalancer: {{ingress: [{{ip: 192.0.2.010}}, {{ip: "fd00::192.0.2.1"
         ("k8s.io/v1", "k8.io/v1", "10: apiVersion: write discovery.k8s.io/v1, not"),
         ("name: web\n", "name: no\n", "4: metadata.name: expected text, got true or false; put"),
         ("name: web\n", 'name: "a\\nb"\n', "4: metadata.name: 'a\\nb' is not a valid name"),
+        ("name: web\n", "name: web\n  namespace: a.b\n", "5: metadata.namespace: 'a.b' is not a"),
         ("kind: Service", "kind: service", "2: kind: write Service, not 'service'"),
         ("kind: Service", "kind: Servcie", "2: kind: write Service, not 'Servcie'"),
         ("kind: Service", "", "1: kind: is required"),
