@@ -80,8 +80,10 @@ def open_backends(
         session = Session()
         return {family: NftablesBackend(family, session) for family in Family}
     from kproxy.backends.iptables.backend import IptablesBackend
+    from kproxy.backends.iptables.drift import OwnCommits
 
-    return {family: IptablesBackend(family, choice.flavor, registry) for family in Family}
+    commits = OwnCommits()
+    return {family: IptablesBackend(family, choice.flavor, registry, commits) for family in Family}
 
 
 def probe(backend: Backend, family: Family, settings: Settings) -> None:

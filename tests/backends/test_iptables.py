@@ -11,10 +11,11 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
+from kproxy.backends import modes
 from kproxy.backends.base import SyncError, UnsupportedError
 from kproxy.backends.iptables import host, kernel, layout, programs, render
 from kproxy.backends.iptables.backend import IptablesBackend
-from kproxy.config.settings import IptablesFlavor
+from kproxy.config.settings import IptablesFlavor, Mode
 from kproxy.core.net import Address, Family, Protocol
 from kproxy.core.objects import Key
 from kproxy.core.plan import Refusal
@@ -231,6 +232,18 @@ def test_watching_unchanged_rules_starts_no_program(backend, family, serving, mo
     assert differences(backend) == []
     monkeypatch.setenv("PATH", "")
     assert differences(backend) == []
+
+
+@ipv4_only
+def test_one_family_does_not_take_the_other_for_a_stranger(backend, family, flavor, monkeypatch):
+    backends = modes.open_backends(modes.Choice(Mode.IPTABLES, flavor))
+    for each, writer in backends.items():
+        writer.resync(node_plan(each), by_key(simple_service(each, 1)))
+    assert differences(backends[family]) == []
+    backends[Family.IPV6].sync(node_plan(Family.IPV6), by_key(simple_service(Family.IPV6, 2)))
+    monkeypatch.setenv("PATH", "")
+    assert not backends[family].flushed()
+    assert differences(backends[family]) == []
 
 
 def test_other_programs_rules_are_never_changed(backend, family, iptables):

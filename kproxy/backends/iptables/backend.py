@@ -10,7 +10,7 @@ from kproxy.backends.base import Listing, SyncError, Tally, UnsupportedError
 from kproxy.backends.iptables import counters, kernel, layout, skeleton
 from kproxy.backends.iptables.commits import transactions
 from kproxy.backends.iptables.describe import describe, dispatches
-from kproxy.backends.iptables.drift import Drift
+from kproxy.backends.iptables.drift import Drift, OwnCommits
 from kproxy.backends.iptables.layout import Host, Tables
 from kproxy.backends.iptables.metrics import metrics_in
 from kproxy.backends.iptables.programs import Programs, RestoreError
@@ -41,10 +41,15 @@ class IptablesBackend:
     """A `Backend`."""
 
     def __init__(
-        self, family: Family, flavor: IptablesFlavor, registry: CollectorRegistry | None = None
+        self,
+        family: Family,
+        flavor: IptablesFlavor,
+        registry: CollectorRegistry | None = None,
+        own_commits: OwnCommits | None = None,
     ) -> None:
         self._family, self._flavor = family, flavor
         self._programs = Programs(family, flavor)
+        self._own_commits = own_commits or OwnCommits()
         self._metrics = metrics_in(registry)
         self._missing: set[str] = set()
         self._ruleset: Ruleset | None = None
@@ -70,7 +75,7 @@ class IptablesBackend:
     def resync(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> set[Frontend]:
         self._drift = None
         ruleset = Ruleset(node, self._inspect_host())
-        drift = Drift(self._family, self._flavor, self._programs)
+        drift = Drift(self._family, self._flavor, self._programs, self._own_commits)
         found = {table: self._programs.read(table) for table in layout.TABLES}
         before = {table: layout.ours(chains) for table, chains in found.items()}
         after = ruleset.fill(plans)

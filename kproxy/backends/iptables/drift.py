@@ -1,6 +1,7 @@
 """Notices when someone else has changed our rules."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from kproxy.backends.iptables import kernel, layout, saved
 from kproxy.backends.iptables.programs import LockedError, Programs, RestoreError
@@ -14,15 +15,24 @@ _CHAINS_PER_STEP = 64
 _VITAL = (*BUILT_IN, "KPROXY-SERVICES", "KPROXY-POSTROUTING", layout.FORWARD_IP.root)
 
 
+@dataclass
+class OwnCommits:
+    """One count for both families, since the nft flavour's generation number covers both."""
+
+    count: int = 0
+
+
 class Drift:
     """Make one before reading the kernel, then `record` every write."""
 
-    def __init__(self, family: Family, flavor: IptablesFlavor, programs: Programs) -> None:
-        self._family, self._programs = family, programs
+    def __init__(
+        self, family: Family, flavor: IptablesFlavor, programs: Programs, own: OwnCommits
+    ) -> None:
+        self._family, self._programs, self._own_commits = family, programs, own
         self._legacy = flavor is IptablesFlavor.LEGACY
         # The hash of each chain's rules, by table.
         self._written: dict[str, dict[str, int]] = {table: {} for table in layout.TABLES}
-        self._own_changes = 0
+        self._own_growth = 0
         self._unflushed_at = self._foreign_changes()
         # What `_version` was when each table was last known to be right.
         self._right_at = {} if self._legacy else dict.fromkeys(layout.TABLES, self._unflushed_at)
@@ -34,9 +44,8 @@ class Drift:
                 written.pop(name, None)
             written.update((name, hash(rules)) for name, rules in after.items())
             if self._legacy:
-                self._own_changes += _legacy_size(after) - _legacy_size(before)
-        if not self._legacy:
-            self._own_changes += commits
+                self._own_growth += _legacy_size(after) - _legacy_size(before)
+        self._own_commits.count += commits
 
     def flushed(self) -> bool:
         now = self._foreign_changes()
@@ -64,9 +73,9 @@ class Drift:
     def _foreign_changes(self) -> int:
         """A number that our own writes leave as it is, and that a flush does not."""
         if not self._legacy:
-            return kernel.generation() - self._own_changes
+            return kernel.generation() - self._own_commits.count
         tables = set(kernel.legacy_tables(self._family)).intersection(layout.TABLES)
-        return sum(kernel.legacy_size(self._family, table) for table in tables) - self._own_changes
+        return sum(kernel.legacy_size(self._family, table) for table in tables) - self._own_growth
 
     def _version(self, table: str) -> int:
         """A number that any edit by others changes."""
