@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import socket
 import subprocess
 from collections.abc import Iterator, Mapping
@@ -9,8 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+from testbed import wait
+
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)  # os.setns and os.unshare need Python 3.12
+_ADDS_IPV6_TO_LO = re.compile(r"address add ([0-9a-f]*:[0-9a-f:]+)\S* dev lo\b")
 
 
 class Namespace:
@@ -59,6 +63,10 @@ class Namespace:
     def ip(self, *commands: str) -> None:
         """Run several `ip` commands for the price of one."""
         self.run("ip", "-batch", "-", input="\n".join(commands) + "\n")
+        # The kernel finishes adding IPv6 addresses in the background, in order.
+        if added := [found[1] for found in map(_ADDS_IPV6_TO_LO.match, commands) if found]:
+            routes = ("ip", "-6", "route", "show", "table", "local", added[-1])
+            wait.until(lambda: self.run(*routes), f"{added[-1]} to be usable")
 
     def sysctl(self, settings: Mapping[str, object]) -> None:
         """Write settings named by their path below /proc/sys/net, such as `ipv4/ip_forward`."""

@@ -1,6 +1,7 @@
 """Dashboards and alerts that were written for kube-proxy find the same series."""
 
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -48,7 +49,8 @@ def exercised(control_plane, implementation, setup, folder):
         cluster.api.replace(changed)
         cluster.proxy.health("/healthz")
         cluster.proxy.health("/livez")
-        wait.eventually(lambda: LAST_TO_APPEAR - shapes(cluster.proxy).keys(), set())
+        for name in LAST_TO_APPEAR:
+            wait.until(partial(cluster.proxy.metric, f"{name}_count"), f"a sample of {name}")
         return shapes(cluster.proxy)
 
 

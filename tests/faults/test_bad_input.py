@@ -25,8 +25,9 @@ def test_names_and_annotations_stay_text(network, setup, tmp_path):
     for name, address in zip(ODD_NAMES, addresses, strict=True):
         pods = [network[pod].addresses[IPV4] for pod in ("a1", "a2")]
         service, members = web_manifests(name, address, pods, CONTROLS, sessionAffinity="ClientIP")
-        service["metadata"] |= {"namespace": name, "annotations": {"kproxy/algorithm": CONTROLS}}
-        members["metadata"]["namespace"] = name
+        service["metadata"]["annotations"] = {"kproxy/algorithm": CONTROLS}
+        for item in (service, members):
+            item["metadata"]["namespace"] = name.replace(".", "")[:63]
         items += [service, members]
     write_manifests(path, items)
     proxy = manifest_proxy(network.node_a, setup, path)
