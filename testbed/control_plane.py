@@ -17,8 +17,6 @@ from testbed.process import Process
 
 ADDRESS = "198.18.0.1"
 PORT = 6443
-# Minor versions of Kubernetes.
-FIRST_WITH_CLUSTER_IP_SELECTOR, FIRST_WITH_SERVICE_CIDRS = 31, 33
 _ETCD = "http://127.0.0.1:2379"
 
 
@@ -90,6 +88,14 @@ class ControlPlane:
     @property
     def minor_version(self) -> int:
         return int(self.api.request("GET", "/version")["gitVersion"].split(".")[1])
+
+    @property
+    def selects_by_cluster_ip(self) -> bool:
+        return self.minor_version >= 31
+
+    @property
+    def has_service_cidrs(self) -> bool:
+        return self.minor_version >= 33
 
     def _start(self, program: str, *flags: str) -> Process:
         log = self._folder / f"{program}.log"

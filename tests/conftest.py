@@ -4,7 +4,7 @@ import pytest
 
 from testbed import SetupError, binaries, isolation, wait
 from testbed.cluster import Cluster
-from testbed.control_plane import FIRST_WITH_CLUSTER_IP_SELECTOR, ControlPlane
+from testbed.control_plane import ControlPlane
 from testbed.namespace import Namespace
 from testbed.network import IPV4, Family, Network
 from testbed.proxy import Implementation, Setup
@@ -138,7 +138,7 @@ def control_plane(isolated, tmp_path_factory):
 @pytest.fixture(scope="session")
 def fit_for_kube_proxy(control_plane):
     """For tests that run the real kube-proxy beside kproxy."""
-    if control_plane.minor_version < FIRST_WITH_CLUSTER_IP_SELECTOR:
+    if not control_plane.selects_by_cluster_ip:
         pytest.skip("this API server is too old for the reference kube-proxy")
 
 

@@ -43,9 +43,11 @@ def test_a_thread_that_hangs_fails_livez(cluster, part, tmp_path):
 
 def test_rules_serve_through_an_api_outage_and_a_restart_within_it(cluster):
     workload, proxy, control_plane = Workload(cluster), cluster.proxy, cluster.control_plane
+    resources = ["services", "endpointslices", "nodes"]
+    if control_plane.has_service_cidrs:
+        resources.append("servicecidrs")
 
     def staleness():
-        resources = ("services", "endpointslices", "nodes")
         return min(proxy.metric("kproxy_api_staleness_seconds", resource=r) for r in resources)
 
     with nothing_lost(workload.stream(RATE)) as stream:

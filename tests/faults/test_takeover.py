@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 
 from testbed import rules, wait
-from testbed.control_plane import FIRST_WITH_SERVICE_CIDRS
 from testbed.probe import DROPPED, UNROUTED
 from testbed.proxy import Implementation, Proxy, Setup
 from testbed.workload import Workload
@@ -67,9 +66,7 @@ def test_each_change_of_mode_leaves_only_the_new_rules_and_other_programs(cluste
 
     foreign_rules("-A")
     cluster.defer(foreign_rules, "-D")  # this fails if they have gone
-    unserved = (
-        DROPPED if cluster.control_plane.minor_version >= FIRST_WITH_SERVICE_CIDRS else UNROUTED
-    )
+    unserved = DROPPED if cluster.control_plane.has_service_cidrs else UNROUTED
     with nothing_lost(workload.stream(RATE)):
         tour = [IPTABLES_NFT, IPTABLES_LEGACY, NFTABLES, IPTABLES_LEGACY, IPTABLES_NFT, NFTABLES]
         for setup in tour:

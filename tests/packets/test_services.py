@@ -3,7 +3,6 @@
 import pytest
 
 from testbed import wait
-from testbed.control_plane import FIRST_WITH_SERVICE_CIDRS
 from testbed.network import IPV4, IPV6, SERVICE_CIDRS, Family, nth
 from testbed.objects import port
 from testbed.probe import DROPPED, REFUSED, UNROUTED, Target
@@ -114,7 +113,7 @@ def test_a_wrong_port_on_a_live_cluster_ip_is_refused(cluster, family, setup, re
 
 @pytest.fixture
 def service_cidrs(control_plane):
-    if control_plane.minor_version < FIRST_WITH_SERVICE_CIDRS:
+    if not control_plane.has_service_cidrs:
         pytest.skip("this API server is too old to have ServiceCIDRs")
 
 

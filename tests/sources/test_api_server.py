@@ -18,7 +18,6 @@ from kproxy.sources.api.events import EventRecorder
 from kproxy.sources.api.reflector import Timing
 from kproxy.sources.api.source import ApiSource
 from testbed import binaries, objects, web
-from testbed.control_plane import FIRST_WITH_CLUSTER_IP_SELECTOR
 from testbed.network import IPV4
 from testbed.process import Process
 from testbed.proxy import METRICS_PORT
@@ -89,7 +88,7 @@ async def test_only_everything_includes_headless_and_foreign_services(
         ours = {obj.key.name for obj in await ApiSource(client, "mine").load()}
         every = {obj.key.name for obj in await ApiSource(client, "mine", everything=True).load()}
     assert "plain" in ours
-    selects = control_plane.minor_version >= FIRST_WITH_CLUSTER_IP_SELECTOR
+    selects = control_plane.selects_by_cluster_ip
     assert every - ours == ({"headless", "foreign"} if selects else {"foreign"})
 
 
@@ -116,7 +115,7 @@ async def test_idle_watches_are_renewed_without_a_list_or_a_fault(
     async with connect(connection, registry) as client:
         async with running(ApiSource(client, "mine").follow(sink)):
             await until(lambda: total("rest_client_requests_total") >= 12)
-        refused = control_plane.minor_version < FIRST_WITH_CLUSTER_IP_SELECTOR
+        refused = not control_plane.selects_by_cluster_ip
         assert total("rest_client_request_duration_seconds_count") == 4 + refused
     assert [line for line in caplog.messages if "going without servicecidrs" not in line] == []
 
