@@ -17,6 +17,9 @@ from kproxy.core.objects import Key
 
 _T = TypeVar("_T")
 
+# The bit of the conntrack labels that is set on each connection that kproxy's rules serve.
+TRANSLATED_LABEL = 101
+
 
 class Client(enum.StrEnum):
     """Who opens a connection, in the order that packets are tested."""
@@ -243,6 +246,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     port_ranges: bool = True
     # Least connections takes a `recent` list for each endpoint, and only so many are affordable.
     turns_in_lists: bool = False
+    # Conntrack labels can be set and matched.
+    labels: bool = False
 
 
 class PodRanges(Struct, frozen=True):
