@@ -28,6 +28,9 @@ class UnavailableBackend:
     def sync(self, changes: Sequence[Change]) -> None:
         self._refuse(after for _, after in changes if after)
 
+    def rehearse(self, node: NodePlan, plans: Sequence[ServicePlan]) -> None:
+        pass
+
     def catch_up(self, lists: Sequence[CatchUp]) -> None:
         pass
 

@@ -11,6 +11,8 @@ from kproxy.core.plan import Algorithm, Pool, PortPlan, ServicePlan
 
 # How many slots consistent hashing and weights may use on one node, for each IP family.
 SLOT_LIMIT = 250_000
+# Up to these sizes each frontend has a copy of a pool's slots, and Services can share their rules.
+MOST_OWN_SLOTS, MOST_OWN_FRONTENDS = 100, 8
 
 # Primes, so that every stride visits every slot. The steps are wide because growing the table
 # moves most clients.
@@ -36,6 +38,12 @@ def shares(port: PortPlan, pool: Pool) -> dict[Address, float]:
     table = slots(port, pool)
     held = Counter(table)
     return {endpoint: held[endpoint] / len(table) for endpoint in pool.endpoints}
+
+
+def stored_once(port: PortPlan, slot_count: int) -> bool:
+    """Whether all of a port's frontends use one copy of a pool that has this many slots."""
+    is_large = slot_count > MOST_OWN_SLOTS or len(port.frontends) > MOST_OWN_FRONTENDS
+    return is_large or bool(port.affinity_seconds)
 
 
 def slots_needed(plan: ServicePlan) -> int:
