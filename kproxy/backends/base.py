@@ -84,6 +84,12 @@ class Backend(Protocol):
     def sync(self, changes: Sequence[Change]) -> None:
         """Write only what changed, for the node of the last `resync`."""
 
+    def rehearse(self, node: NodePlan, plans: Sequence[ServicePlan]) -> None:
+        """Raise `SyncError` if the kernel refuses these Services' rules. None in use is changed.
+
+        With no plans it tries a plain rule, which shows whether the kernel accepts any.
+        """
+
     def catch_up(self, lists: Sequence[CatchUp]) -> None:
         """Put these turns ahead of their pools' rotations. They are no part of the ruleset.
 

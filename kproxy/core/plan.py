@@ -237,6 +237,8 @@ class Change(NamedTuple):
 class Capabilities(Struct, frozen=True, kw_only=True):
     """The optional features that a back end has on this kernel. The plan uses no others."""
 
+    # Unless empty, why this node cannot serve the IP family at all.
+    unavailable: str = ""
     # Choosing an endpoint by a hash of the client's address.
     hashing: bool = True
     # Entries that time out, which ClientIP affinity and the lease of ejections need.

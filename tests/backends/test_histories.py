@@ -25,7 +25,7 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def _small_is_large(monkeypatch):
     """Histories are small. This has some of their pools shared, and tables filled in parts."""
-    monkeypatch.setattr("kproxy.backends.nftables.pools.MOST_OWN_SLOTS", 2)
+    monkeypatch.setattr("kproxy.core.balancing.MOST_OWN_SLOTS", 2)
     monkeypatch.setattr("kproxy.backends.nftables.table._SERVICES_PER_PART", 2)
 
 

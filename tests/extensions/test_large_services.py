@@ -10,7 +10,7 @@ from hack.testbed.network import IPV4, IPV6
 from kproxy.backends.nftables import pools
 from kproxy.backends.nftables.kernel import Lifetime, TableLink
 from kproxy.backends.nftables.layout import NUMBER, TABLE, TOKEN_TAG, layout_of
-from kproxy.core import limits
+from kproxy.core import balancing, limits
 from kproxy.core.net import Family
 from kproxy.host.nf_tables import Connection
 
@@ -41,7 +41,7 @@ def reached(cluster, target, tries):
 @in_nftables
 def test_a_large_pool_is_served_evenly_at_every_frontend_as_it_changes(cluster, many):
     web = cluster.load_balancer(*many[:110])
-    assert pools.MOST_OWN_SLOTS < 105
+    assert balancing.MOST_OWN_SLOTS < 105
     web.set_endpoints(*many[5:50], *many[60:120])
     seen = sum((reached(cluster, target, 600) for target in web.frontends), Counter())
     # Each gets about 23, and under 2 or over 60 less than once in a million runs.

@@ -84,6 +84,14 @@ def garble(switch, text):
     _around(_RESTORE)(spoil)
 
 
+def refuse_affinity_at_commit():
+    """Affinity's rules get a hit count that iptables parses and only the kernel refuses."""
+
+    @_around(_RESTORE)
+    def _(restore, programs, lines):
+        return restore(programs, [line.replace("--reap", "--hitcount 99999") for line in lines])
+
+
 def lacking(mode, family):
     """The kernel cannot load this mode's rules for this family."""
 

@@ -15,6 +15,7 @@ from kproxy.backends.iptables.drift import Drift
 from kproxy.backends.iptables.layout import Host, Tables
 from kproxy.backends.iptables.metrics import metrics_in
 from kproxy.backends.iptables.programs import Programs, RestoreError
+from kproxy.backends.iptables.rehearsal import rehearse
 from kproxy.backends.iptables.ruleset import Delta, Ruleset
 from kproxy.backends.iptables.saved import BUILT_IN, Chains, target
 from kproxy.config.settings import IptablesFlavor
@@ -110,6 +111,9 @@ class IptablesBackend:
         for table in layout.TABLES:
             growth = _count_rules(after[table]) - _count_rules(before[table])
             self._metrics.owned.labels(self._family, table).inc(growth)
+
+    def rehearse(self, node: NodePlan, plans: Sequence[ServicePlan]) -> None:
+        rehearse(self._programs, node, plans)
 
     def catch_up(self, lists: Sequence[CatchUp]) -> None:
         try:

@@ -20,6 +20,7 @@ from kproxy.backends.nftables.layout import (
     layout_of,
 )
 from kproxy.backends.nftables.library import Library, ScriptError
+from kproxy.backends.nftables.rehearsal import REHEARSAL, rehearse
 from kproxy.backends.nftables.table import Table
 from kproxy.backends.nftables.translate import sample_chain
 from kproxy.core import ejection
@@ -111,6 +112,10 @@ class NftablesBackend:
         with _kernel_errors(SyncError, "nftables refused a change"):
             self._table.update(changes)
 
+    def rehearse(self, node: NodePlan, plans: Sequence[ServicePlan]) -> None:
+        with _kernel_errors(SyncError, "nftables refused a change"):
+            rehearse(self._session.library, self._session.kernel, node, plans)
+
     def catch_up(self, lists: Sequence[CatchUp]) -> None:
         assert self._table, "catch_up needs a resync first"
         with _kernel_errors(SyncError, "nftables refused the turns of least connections"):
@@ -171,6 +176,7 @@ class NftablesBackend:
         with _kernel_errors(UnsupportedError, "this kernel has no nf_tables"):
             self._session.kernel.foreign_commits()
         with _kernel_errors(SyncError, "cannot delete the rules"):
+            self._link(REHEARSAL).delete_table()
             return self._link(TABLE).delete_table() | self._link(STAND_IN).delete_table()
 
     @cached_property

@@ -18,9 +18,6 @@ from kproxy.core.objects import Key
 from kproxy.core.plan import PortPlan
 from kproxy.core.sorted_addresses import Addresses, difference
 
-# A pool with more slots than this is large.
-MOST_OWN_SLOTS = 100
-
 # A set, with some of its old elements and what replaces them.
 Edit: TypeAlias = tuple[Set, Elements, Elements]
 

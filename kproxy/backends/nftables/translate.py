@@ -237,7 +237,7 @@ class _Sender:
         takes_turns = counts and first < nft.WHOLE_POOL_OFFSET
         choice = Choice(port.algorithm, len(slots), takes_turns, clients, key if rotates else b"")
         ids = None
-        if port.affinity_seconds or len(slots) > pools.MOST_OWN_SLOTS:
+        if balancing.stored_once(port, len(slots)):
             pool_id, shared = self._shared(pool, first, slots)
             fragment.pools[pool_id], where = shared, shared.slots_map
             ids = pool_id, pools.identifier(key, first) if takes_turns else b""
