@@ -67,11 +67,24 @@ def _write_config(values: Values, path: Path) -> None:
 def _prepare_host(settings: Settings) -> None:
     from kproxy.backends import modes
 
-    # Without the privilege, the daemon names any module that it misses.
+    # If a module cannot be loaded here, the daemon reports it by name.
     with suppress(OSError):
         modes.load_modules(settings)
     sysctls.tune_conntrack(settings.conntrack)
     if settings.ipvs.strict_arp:
         sysctls.enable_strict_arp()
     if plan_node(Family.IPV4, settings.proxy, NodeInfo(), ()).localhost_node_ports:
+        _enable_route_localnet(settings)
+
+
+def _enable_route_localnet(settings: Settings) -> None:
+    """Guard it first: the daemon's own guard comes with its first sync, which may never happen."""
+    from kproxy.backends import modes
+    from kproxy.backends.iptables import localnet
+
+    try:
+        localnet.ensure_guard(modes.iptables_flavor(settings)[0])
+    except (KproxyError, OSError) as error:
+        log.warning("not setting route_localnet, as iptables cannot guard it: %s", error)
+    else:
         sysctls.enable_route_localnet()
