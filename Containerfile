@@ -2,10 +2,11 @@
 ARG BASE=docker.io/library/debian:13-slim
 
 FROM ${BASE} AS runtime
-# Debian's iptables has both flavours.
+# Debian's iptables has both flavours. The CAs are for an API server, a proxy or an OIDC issuer
+# whose own CA the kubeconfig does not name.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        iptables nftables python3 python3-nftables \
+        ca-certificates iptables nftables python3 python3-nftables \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/* /var/cache/debconf/*-old /var/log/*
 
 FROM runtime AS build
