@@ -14,6 +14,7 @@ GO_SETTINGS := GOGC=250
 UNPACKED := .cache/packages
 OTHER_NFTS := .cache/nft-bullseye .cache/nft-bookworm .cache/nft-trixie
 KIND_KUBECTL := kubectl --context kind-kproxy
+OPEN_METRICS := sed 's/127\.0\.0\.1/0.0.0.0/'
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command 'make lock' pyproject.toml
 
@@ -65,7 +66,7 @@ kind-up:
 	kind get clusters | grep -qx kproxy || \
 		kind create cluster --name kproxy --config deploy/kind.yaml $(KIND_IMAGE:%=--image %)
 	kind load image-archive --name kproxy .cache/kproxy.tar
-	$(KIND_KUBECTL) apply --filename deploy/daemonset.yaml
+	$(OPEN_METRICS) deploy/daemonset.yaml | $(KIND_KUBECTL) apply --filename -
 	$(KIND_KUBECTL) --namespace kube-system rollout status daemonset/kproxy --timeout 4m
 	$(KIND_KUBECTL) --namespace kube-system rollout status deployment/coredns --timeout 4m
 	tests/e2e/check --context kind-kproxy

@@ -8,12 +8,16 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: kproxy
+  labels:
+    app.kubernetes.io/name: kproxy
   namespace: kube-system
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: kproxy
+  labels:
+    app.kubernetes.io/name: kproxy
   namespace: kube-system
 data:
   # https://HOST:PORT. If empty, the address that the node's kubelet uses.
@@ -25,7 +29,8 @@ data:
     mode: ""
     # The pod network. If empty, kubeadm's podSubnet.
     clusterCIDR: ""
-    metricsBindAddress: 0.0.0.0:10249
+    # Anyone who can connect to this address can read /metrics and /configz.
+    metricsBindAddress: 127.0.0.1:10249
     healthzBindAddress: 0.0.0.0:10256
     # What kubelet gives a node-critical pod. Going lower would take another capability.
     oomScoreAdj: -997
@@ -36,6 +41,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: kproxy
+  labels:
+    app.kubernetes.io/name: kproxy
 rules:
   - apiGroups: [""]
     resources: [nodes, services]
@@ -54,6 +61,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: kproxy
+  labels:
+    app.kubernetes.io/name: kproxy
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -67,9 +76,9 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: kproxy
-  namespace: kube-system
   labels:
     app.kubernetes.io/name: kproxy
+  namespace: kube-system
 spec:
   selector:
     matchLabels:
@@ -83,6 +92,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: kproxy
+        k8s-app: kproxy
       annotations:
         kubectl.kubernetes.io/default-container: kproxy
     spec:
@@ -93,6 +103,20 @@ spec:
         kubernetes.io/os: linux
       tolerations:
       - operator: Exists
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+                - auto
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
       # The cluster's DNS is a Service, so it depends on this pod.
       dnsPolicy: Default
       enableServiceLinks: false
@@ -132,6 +156,7 @@ spec:
             readOnlyRootFilesystem: true
           volumeMounts:
             - {name: discovered, mountPath: /var/lib/kproxy, readOnly: true}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
       containers:
         - name: kproxy
           image: localhost/kproxy:0.1.0
@@ -148,6 +173,7 @@ spec:
           ports:
             - name: metrics
               containerPort: 10249
+              hostIP: 127.0.0.1
             - name: health
               containerPort: 10256
           # Ready means that the first sync is done.
@@ -179,7 +205,8 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
       volumes:
         - name: config
-          configMap: {name: kproxy}
+          configMap:
+            name: kproxy
         - name: kubeadm-config
           configMap: {name: kubeadm-config, optional: true}
         # Each distribution keeps kubelet's kubeconfig below one of these. Whole folders, because a

@@ -20,12 +20,13 @@ _DAEMONSET = """\
 #
 """
 _CLEANUP = """\
-# Removes kproxy's rules from every node. Stop kproxy first: a pod here fails, and is tried again,
-# for as long as kproxy runs on its node. The rules of a running kube-proxy stay.
+# Removes kproxy's rules from every node. The rules of a running kube-proxy stay. Stop kproxy
+# first: a pod here keeps trying while kproxy runs on its node, and would succeed during a restart.
+# That is why this file has a folder of its own, where `kubectl apply -f deploy/` does not look.
 #
-#   kubectl apply -f deploy/cleanup.yaml
+#   kubectl apply -f deploy/cleanup/
 #   kubectl --namespace kube-system rollout status daemonset/kproxy-cleanup
-#   kubectl delete -f deploy/cleanup.yaml
+#   kubectl delete -f deploy/cleanup/
 #
 """
 # Only Helm keeps the checksum up to date.
@@ -34,20 +35,21 @@ _HELMS_OWN = re.compile(r"^(# Source: | +checksum/config: ).*\n", re.MULTILINE)
 
 def generate() -> dict[Path, str]:
     """The text of each file."""
-    proxy = _documents()
+    proxy = _documents(template())
+    cleanup = _documents(template("--set=cleanup=true", release="kproxy-cleanup"))
     [config_map] = [each for each in proxy if yaml.safe_load(each)["kind"] == "ConfigMap"]
     config = yaml.safe_load(config_map)["data"]["config.conf"]
     return {
         DEPLOY / "daemonset.yaml": _DAEMONSET + _file(proxy),
-        DEPLOY / "cleanup.yaml": _CLEANUP + _file(_documents("--set=cleanup=true")),
+        DEPLOY / "cleanup/daemonset.yaml": _CLEANUP + _file(cleanup),
         DEPLOY / "kustomize/resources.yaml": _file([each for each in proxy if each != config_map]),
         DEPLOY / "kustomize/config.conf": _file([config]),
     }
 
 
-def template(*flags: str, values: str = "") -> str:
+def template(*flags: str, values: str = "", release: str = "kproxy") -> str:
     """What `helm template` prints for a release in kube-system, or raise with its complaint."""
-    command = [tools.require("helm"), "template", "kproxy", CHART, "--namespace=kube-system"]
+    command = [tools.require("helm"), "template", release, CHART, "--namespace=kube-system"]
     command += ["--kube-version=1.30.0", "--values=-", *flags]
     helm = subprocess.run(command, input=values, capture_output=True, text=True, check=False)
     if helm.returncode:
@@ -55,9 +57,9 @@ def template(*flags: str, values: str = "") -> str:
     return helm.stdout
 
 
-def _documents(*flags: str) -> list[str]:
-    """As text, which keeps their comments."""
-    documents = re.split(r"^---\n", _HELMS_OWN.sub("", template(*flags)), flags=re.MULTILINE)
+def _documents(rendered: str) -> list[str]:
+    """Split helm's output as text, which keeps the comments."""
+    documents = re.split(r"^---\n", _HELMS_OWN.sub("", rendered), flags=re.MULTILINE)
     return [document.strip() + "\n" for document in documents if document.strip()]
 
 

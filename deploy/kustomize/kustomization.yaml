@@ -6,6 +6,8 @@ resources:
 configMapGenerator:
   - name: kproxy
     namespace: kube-system
+    options:
+      labels: {app.kubernetes.io/name: kproxy}
     files:
       - config.conf
     literals:

@@ -3,12 +3,16 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: kproxy
+  labels:
+    app.kubernetes.io/name: kproxy
   namespace: kube-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: kproxy
+  labels:
+    app.kubernetes.io/name: kproxy
 rules:
   - apiGroups: [""]
     resources: [nodes, services]
@@ -27,6 +31,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: kproxy
+  labels:
+    app.kubernetes.io/name: kproxy
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -40,9 +46,9 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: kproxy
-  namespace: kube-system
   labels:
     app.kubernetes.io/name: kproxy
+  namespace: kube-system
 spec:
   selector:
     matchLabels:
@@ -56,6 +62,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: kproxy
+        k8s-app: kproxy
       annotations:
         kubectl.kubernetes.io/default-container: kproxy
     spec:
@@ -66,6 +73,20 @@ spec:
         kubernetes.io/os: linux
       tolerations:
       - operator: Exists
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+                - auto
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
       # The cluster's DNS is a Service, so it depends on this pod.
       dnsPolicy: Default
       enableServiceLinks: false
@@ -105,6 +126,7 @@ spec:
             readOnlyRootFilesystem: true
           volumeMounts:
             - {name: discovered, mountPath: /var/lib/kproxy, readOnly: true}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
       containers:
         - name: kproxy
           image: localhost/kproxy:0.1.0
@@ -121,6 +143,7 @@ spec:
           ports:
             - name: metrics
               containerPort: 10249
+              hostIP: 127.0.0.1
             - name: health
               containerPort: 10256
           # Ready means that the first sync is done.
@@ -152,7 +175,8 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
       volumes:
         - name: config
-          configMap: {name: kproxy}
+          configMap:
+            name: kproxy
         - name: kubeadm-config
           configMap: {name: kubeadm-config, optional: true}
         # Each distribution keeps kubelet's kubeconfig below one of these. Whole folders, because a

@@ -1,3 +1,4 @@
+# The pods' metrics port has to be opened first: see docs/install.md.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -7,8 +8,6 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: kproxy
-  # The alerts and the dashboard look for job="kproxy".
-  jobLabel: app.kubernetes.io/name
   podMetricsEndpoints:
     - port: metrics
       # In traffic metrics, `namespace` is the Service's and not this pod's.
@@ -16,3 +15,6 @@ spec:
       relabelings:
         - sourceLabels: [__meta_kubernetes_pod_node_name]
           targetLabel: instance
+        # The alerts and the dashboard look for job="kproxy", whatever a release is named.
+        - targetLabel: job
+          replacement: kproxy

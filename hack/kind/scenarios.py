@@ -36,6 +36,8 @@ def install() -> None:
     logs = kubectl("logs", "-lapp.kubernetes.io/name=kproxy", "--all-containers", "--tail=-1")
     print(logs)
     assert logs.count("the size of the conntrack table is left to its host") == len(NODES)
+    metrics = output(ENGINE, "exec", WORKER, "curl", "--silent", f"{OTHER_WORKER}:10249/metrics")
+    assert "kproxy_build_info" in metrics
 
     for node in (WORKER, CONTROL_PLANE):
         # The node gets a new network namespace, and so starts with no rules.
@@ -74,9 +76,9 @@ def migrate() -> None:
         kubectl("rollout", "undo", daemonset)
         await_rollout(daemonset)
         await_rules(*[OURS | THEIRS] * len(NODES))
-        kubectl("apply", "--filename=deploy/cleanup.yaml")
+        kubectl("apply", "--filename=deploy/cleanup/")
         await_rollout("daemonset/kproxy-cleanup")
-        kubectl("delete", "--filename=deploy/cleanup.yaml")
+        kubectl("delete", "--filename=deploy/cleanup/")
         await_rules(THEIRS, THEIRS, THEIRS)
     replace_web_pods()
     check()

@@ -34,5 +34,11 @@ def test_the_pod_monitor_finds_the_daemonsets_metrics_port_and_names_the_job_kpr
 
     assert monitor["metadata"]["namespace"] == daemonset["metadata"]["namespace"]
     assert spec["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
-    assert pod["metadata"]["labels"][spec["jobLabel"]] == "kproxy"
-    assert [ports[endpoint["port"]] for endpoint in spec["podMetricsEndpoints"]] == [10249]
+    [endpoint] = spec["podMetricsEndpoints"]
+    assert ports[endpoint["port"]] == 10249
+    assert {"targetLabel": "job", "replacement": "kproxy"} in endpoint["relabelings"]
+
+
+def test_applying_the_whole_folder_starts_no_clean_up():
+    files = [*ROOT.glob("deploy/*.yaml"), *ROOT.glob("deploy/*.json")]
+    assert {file.name for file in files} == {"daemonset.yaml", "kind.yaml"}

@@ -22,7 +22,7 @@ def await_rules(cluster: Cluster, *expected: set[str]) -> None:
 
 def clean(cluster: Cluster) -> None:
     """Run the shipped clean-up, the way its header says."""
-    manifest = ROOT / "deploy/cleanup.yaml"
+    manifest = ROOT / "deploy/cleanup"
     cluster.kubectl("apply", "--filename", manifest)
     cluster.await_rollout("kube-system", "daemonset/kproxy-cleanup")
     cluster.kubectl("delete", "--cascade=foreground", "--filename", manifest)

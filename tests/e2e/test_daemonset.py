@@ -78,9 +78,16 @@ def test_the_pod_finds_the_api_server_and_the_pod_network(cluster):
     assert "server: https://node-a:6443" in in_pod(
         cluster, "cat", "/var/lib/kproxy/kubeconfig.conf"
     )
-    assert (
-        "10.244.0.0/16" in web.get(cluster.outside, cluster.worker.address, 10249, "/configz").text
-    )
+    assert "10.244.0.0/16" in web.get(cluster.worker.node, "127.0.0.1", 10249, "/configz").text
+
+
+def test_the_metrics_port_is_closed_to_the_network(cluster):
+    assert web.get(cluster.outside, cluster.worker.address, 10249, "/configz").status == 0
+
+
+def test_the_images_python_has_the_systems_certificate_authorities(cluster):
+    count = "import ssl; print(ssl.create_default_context().cert_store_stats()['x509_ca'])"
+    assert int(in_pod(cluster, "/opt/kproxy/bin/python", "-c", count)) > 100
 
 
 def test_it_starts_once_and_warns_of_nothing(cluster):
@@ -157,7 +164,10 @@ def test_the_api_server_calls_a_webhook_behind_a_service(cluster, tmp_path):
     cluster.until(is_refused, "the webhook's answer")
 
 
-def test_a_pod_scrapes_each_node(cluster, workload):
+def test_a_pod_scrapes_each_node_once_the_metrics_port_is_opened(cluster, workload):
+    opened = MANIFEST.read_text().replace("127.0.0.1", "0.0.0.0")
+    cluster.kubectl("apply", "--filename=-", input=opened)
+    cluster.await_rollout("kube-system", "daemonset/kproxy")
     for pod in cluster.pods("kube-system", SELECTOR):
         ports = {port["name"]: port for port in pod["spec"]["containers"][0]["ports"]}
         url = f"http://{pod['status']['podIP']}:{ports['metrics']['containerPort']}/metrics"
@@ -168,21 +178,6 @@ def test_no_connection_fails_while_the_deployment_is_rolled(cluster, workload):
     with workload.without_failures():
         workload.replace_pods()
     assert len(cluster.pods(NAMESPACE, "app=web")) == 2
-
-
-def test_applying_the_whole_folder_starts_no_clean_up(cluster):
-    """The next test rolls kproxy with this still applied, and the last step cleans up over it."""
-    old = pod_names(cluster)
-    with pytest.raises(RuntimeError) as refusal:
-        cluster.kubectl("apply", "--filename", MANIFEST.parent)
-    assert set(re.findall(r"[\w-]+\.yaml", str(refusal.value))) == {"kind.yaml"}
-
-    cluster.await_rollout("kube-system", "daemonset/kproxy-cleanup")
-    status = cluster.get("-n", "kube-system", "daemonset/kproxy-cleanup")["status"]
-    assert status["desiredNumberScheduled"] == 0
-    selector = "app.kubernetes.io/name=kproxy-cleanup"
-    cluster.until(lambda: not cluster.pods("kube-system", selector), "no clean-up to be left")
-    assert pod_names(cluster) == old
 
 
 def test_no_connection_fails_while_kproxy_is_rolled(cluster, workload):

@@ -67,7 +67,13 @@ def test_an_upgrade_that_changes_only_the_config_rolls_the_pods(cluster):
     assert not set(old) & set(pod_names(cluster))
     for machine in cluster.machines:
         assert machine.read("/proc/sys/net/netfilter/nf_conntrack_udp_timeout") == "47\n"
-        assert '"47s"' in web.get(cluster.outside, machine.address, 10249, "/configz").text
+        assert '"47s"' in web.get(machine.node, "127.0.0.1", 10249, "/configz").text
+
+
+def test_an_upgrade_cannot_turn_the_proxy_into_the_clean_up(cluster):
+    with pytest.raises(RuntimeError, match="install one named kproxy-cleanup"):
+        cluster.helm("upgrade", "kproxy", CHART, "--set=cleanup=true")
+    assert len(pod_names(cluster)) == len(cluster.machines)
 
 
 def test_uninstalling_and_cleaning_up_leaves_kube_proxy_alone_on_the_nodes(cluster):
@@ -76,9 +82,9 @@ def test_uninstalling_and_cleaning_up_leaves_kube_proxy_alone_on_the_nodes(clust
     start_kube_proxy(cluster)
     nodes.await_rules(cluster, OURS | THEIRS, OURS | THEIRS)
 
-    cluster.helm("install", "kproxy", CHART, "--set=cleanup=true")
+    cluster.helm("install", "kproxy-cleanup", CHART, "--set=cleanup=true")
     cluster.await_rollout("kube-system", "daemonset/kproxy-cleanup")
     assert [nodes.proxies_with_rules(machine) for machine in cluster.machines] == [THEIRS, THEIRS]
-    cluster.helm("uninstall", "kproxy", "--cascade=foreground", *WAIT)
+    cluster.helm("uninstall", "kproxy-cleanup", "--cascade=foreground", *WAIT)
     kinds = "daemonsets,configmaps,serviceaccounts,clusterroles,clusterrolebindings,secrets"
     assert "kproxy" not in cluster.kubectl("get", kinds, "-n", "kube-system", "--output=name")

@@ -1,3 +1,30 @@
+{{/* The name of the objects, and the label by which the DaemonSet selects its pods. */}}
+{{- define "kproxy.name" -}}
+{{ coalesce .Values.fullnameOverride .Values.nameOverride "kproxy" }}
+{{- end }}
+
+{{/* Takes a list: the root context, then sets of labels. Each wins over commonLabels and those before it. */}}
+{{- define "kproxy.labels" -}}
+{{- $labels := dict }}
+{{- range prepend (rest .) (first .).Values.commonLabels }}
+{{- $labels = mergeOverwrite $labels (. | default dict) }}
+{{- end }}
+{{- toYaml $labels }}
+{{- end }}
+
+{{/* The name and labels of one of the proxy's objects. */}}
+{{- define "kproxy.metadata" -}}
+{{- $name := include "kproxy.name" . -}}
+name: {{ toYaml $name }}
+labels:
+  {{- include "kproxy.labels" (list . (dict "app.kubernetes.io/name" $name)) | nindent 2 }}
+{{- end }}
+
+{{/* The metrics port needs no credentials, so it is on loopback unless it is to be scraped. */}}
+{{- define "kproxy.metricsAddress" -}}
+{{ coalesce .Values.metricsBindAddress (and .Values.podMonitor.enabled "0.0.0.0:10249") "127.0.0.1:10249" }}
+{{- end }}
+
 {{/* A container's image and pull policy. */}}
 {{- define "kproxy.image" -}}
 {{- $image := .Values.image -}}
@@ -17,20 +44,15 @@ hostNetwork: true
 
 {{/* The config file. */}}
 {{- define "kproxy.config" -}}
-{{- $values := dict "mode" "mode" "clusterCIDR" "clusterCIDR" "conntrack" "conntrack" "metricsBindAddress" "metricsBindAddress" "healthzBindAddress" "healthzPort" }}
-{{- $config := omit (.Values.config | default dict) "apiVersion" "kind" }}
-{{- range $field, $value := $values }}
-{{- if hasKey $config $field }}
-{{- fail (printf "config.%s has a value of its own; set %s instead" $field $value) }}
-{{- end }}
-{{- end -}}
+{{- $config := omit (.Values.config | default dict) "apiVersion" "kind" -}}
 apiVersion: kubeproxy.config.k8s.io/v1alpha1
 kind: KubeProxyConfiguration
 # If empty, nftables wherever it works, and iptables elsewhere.
 mode: {{ .Values.mode | default "" | quote }}
 # The pod network. If empty, kubeadm's podSubnet.
 clusterCIDR: {{ .Values.clusterCIDR | default "" | quote }}
-{{ dict "metricsBindAddress" .Values.metricsBindAddress | toYaml }}
+# Anyone who can connect to this address can read /metrics and /configz.
+{{ dict "metricsBindAddress" (include "kproxy.metricsAddress" .) | toYaml }}
 healthzBindAddress: 0.0.0.0:{{ .Values.healthzPort }}
 {{- if not (hasKey $config "oomScoreAdj") }}
 # What kubelet gives a node-critical pod. Going lower would take another capability.
@@ -42,14 +64,4 @@ oomScoreAdj: -997
 {{- with $config }}
 {{ toYaml . }}
 {{- end }}
-{{- end }}
-
-{{/* The object in one of the chart's files, moved to the release's namespace and given labels. */}}
-{{- define "kproxy.fromFile" -}}
-{{- $object := .root.Files.Get .file | fromYaml }}
-{{- $_ := set $object.metadata "namespace" .root.Release.Namespace }}
-{{- with .labels }}
-{{- $_ := set $object.metadata "labels" . }}
-{{- end }}
-{{- toYaml $object }}
 {{- end }}

@@ -1,8 +1,11 @@
 {{- if .Values.cleanup }}
+{{- $labels := include "kproxy.labels" (list . (dict "app.kubernetes.io/name" "kproxy-cleanup")) }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: kproxy-cleanup
+  labels:
+    {{- $labels | nindent 4 }}
   namespace: {{ toYaml .Release.Namespace }}
 spec:
   selector:
@@ -11,7 +14,7 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: kproxy-cleanup
+        {{- $labels | nindent 8 }}
     spec:
       automountServiceAccountToken: false
       {{- include "kproxy.placement" . | nindent 6 }}

@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: kproxy
+  {{- include "kproxy.metadata" . | nindent 2 }}
   namespace: {{ toYaml .Release.Namespace }}
 data:
   # https://HOST:PORT. If empty, the address that the node's kubelet uses.

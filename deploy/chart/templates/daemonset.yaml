@@ -1,25 +1,26 @@
 {{- if not .Values.cleanup }}
+{{- $name := include "kproxy.name" . }}
+{{- $metrics := include "kproxy.metricsAddress" . }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: kproxy
+  {{- include "kproxy.metadata" . | nindent 2 }}
   namespace: {{ toYaml .Release.Namespace }}
-  labels:
-    app.kubernetes.io/name: kproxy
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: kproxy
+      app.kubernetes.io/name: {{ toYaml $name }}
+  {{- with .Values.minReadySeconds }}
+  minReadySeconds: {{ int . }}
+  {{- end }}
   # The rules keep serving while a pod is replaced.
   updateStrategy:
     {{- toYaml .Values.updateStrategy | nindent 4 }}
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: kproxy
-        {{- with .Values.podLabels }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- /* k8s-app is the same in every release, so `doctor --all-nodes` finds the pods by it. */}}
+        {{- include "kproxy.labels" (list . (dict "k8s-app" "kproxy") .Values.podLabels (dict "app.kubernetes.io/name" $name)) | nindent 8 }}
       annotations:
         checksum/config: {{ include (print .Template.BasePath "/configmap.yaml") . | sha256sum }}
         kubectl.kubernetes.io/default-container: kproxy
@@ -27,7 +28,7 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
     spec:
-      serviceAccountName: kproxy
+      serviceAccountName: {{ toYaml $name }}
       {{- include "kproxy.placement" . | nindent 6 }}
       # The cluster's DNS is a Service, so it depends on this pod.
       dnsPolicy: Default
@@ -43,7 +44,7 @@ spec:
           env:
             - name: API_SERVER
               valueFrom:
-                configMapKeyRef: {name: kproxy, key: apiServer}
+                configMapKeyRef: {name: {{ toYaml $name }}, key: apiServer}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             allowPrivilegeEscalation: false
@@ -58,6 +59,7 @@ spec:
             - {name: var-lib, mountPath: /host/var/lib, readOnly: true, recursiveReadOnly: IfPossible}
             {{- end }}
             - {name: discovered, mountPath: /var/lib/kproxy}
+        {{- if dig "sysctls" "enabled" true .Values.AsMap }}
         # Only a privileged container can write to /proc/sys.
         - name: sysctls
           {{- include "kproxy.image" . | nindent 10 }}
@@ -68,15 +70,17 @@ spec:
             readOnlyRootFilesystem: true
           volumeMounts:
             - {name: discovered, mountPath: /var/lib/kproxy, readOnly: true}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+        {{- end }}
       containers:
         - name: kproxy
           {{- include "kproxy.image" . | nindent 10 }}
           args:
             - --config=/var/lib/kproxy/config.conf
             - --hostname-override=$(NODE_NAME)
-            {{- range $name, $value := .Values.flags }}
+            {{- range $flag, $value := .Values.flags }}
             {{- $text := kindIs "string" $value | ternary $value (toJson $value) }}
-            - {{ printf "--%s=%s" (kebabcase $name) $text | toJson }}
+            - {{ printf "--%s=%s" (kebabcase $flag) $text | toJson }}
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ toJson . }}
@@ -85,9 +89,13 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           ports:
             - name: metrics
-              containerPort: {{ splitList ":" .Values.metricsBindAddress | last }}
+              containerPort: {{ splitList ":" $metrics | last }}
+              hostIP: {{ regexReplaceAll `^\[|\]?:\d+$` $metrics "" | toYaml }}
             - name: health
               containerPort: {{ .Values.healthzPort }}
           # Ready means that the first sync is done.
@@ -117,7 +125,8 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
       volumes:
         - name: config
-          configMap: {name: kproxy}
+          configMap:
+            name: {{ toYaml $name }}
         - name: kubeadm-config
           configMap: {name: kubeadm-config, optional: true}
         {{- if not .Values.apiServer }}

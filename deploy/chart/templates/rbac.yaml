@@ -1,14 +1,15 @@
 {{- if not .Values.cleanup }}
+{{- $name := include "kproxy.name" . | toYaml }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: kproxy
+  {{- include "kproxy.metadata" . | nindent 2 }}
   namespace: {{ toYaml .Release.Namespace }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: kproxy
+  {{- include "kproxy.metadata" . | nindent 2 }}
 rules:
   - apiGroups: [""]
     resources: [nodes, services]
@@ -26,13 +27,13 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: kproxy
+  {{- include "kproxy.metadata" . | nindent 2 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: kproxy
+  name: {{ $name }}
 subjects:
   - kind: ServiceAccount
-    name: kproxy
+    name: {{ $name }}
     namespace: {{ toYaml .Release.Namespace }}
 {{- end }}

@@ -1,6 +1,8 @@
 """What real helm makes of the chart's values."""
 
 import json
+import re
+import shlex
 import subprocess
 
 import pytest
@@ -10,12 +12,17 @@ from hack import manifests, tools
 from hack.manifests import CHART, DEPLOY
 from kproxy.config.flags import parse_flags
 from kproxy.config.load import load
+from kproxy.config.options import OPTIONS
 
 MONITORING = {name: {"enabled": True} for name in ("podMonitor", "alerts", "dashboard")}
 
 
 def render(*flags, **values):
-    text = manifests.template(*flags, values=yaml.safe_dump(values))
+    release = "kproxy-cleanup" if values.get("cleanup") else "kproxy"
+    return by_name(manifests.template(*flags, values=yaml.safe_dump(values), release=release))
+
+
+def by_name(text):
     objects = filter(None, yaml.safe_load_all(text))
     return {f"{each['kind']}/{each['metadata']['name']}": each for each in objects}
 
@@ -68,12 +75,125 @@ def test_values_reach_kproxys_settings(tmp_path):
     assert ports == [read.metrics_address.port, read.healthz_address.port] == [9249, 9256]
 
 
+@pytest.mark.parametrize(
+    ("values", "address"),
+    [
+        ({}, "127.0.0.1:10249"),
+        ({"flags": {"serviceMetrics": True}, "alerts": {"enabled": True}}, "127.0.0.1:10249"),
+        ({"podMonitor": {"enabled": True}}, "0.0.0.0:10249"),
+        ({"podMonitor": {"enabled": True}, "metricsBindAddress": "[::]:9249"}, "[::]:9249"),
+    ],
+)
+def test_the_metrics_port_is_closed_unless_it_is_to_be_scraped(values, address, tmp_path):
+    objects = render(**values)
+    assert str(settings(objects, tmp_path).metrics_address) == address
+    port = pod(objects)["spec"]["containers"][0]["ports"][0]
+    assert port["hostIP"] == address.rpartition(":")[0].strip("[]")
+
+
+@pytest.mark.parametrize("source", ["docs/install.md", "Makefile"])
+def test_one_command_opens_the_plain_manifests_metrics_port_and_changes_the_pod(source):
+    [command] = set(re.findall(r"sed '[^']+'", (DEPLOY.parent / source).read_text()))
+    opened = by_name(subprocess.check_output([*shlex.split(command), DEPLOY / "daemonset.yaml"]))
+    expected = render(metricsBindAddress="0.0.0.0:10249")
+    del pod(expected)["metadata"]["annotations"]["checksum/config"]
+    assert opened == expected
+    assert pod(opened)["spec"] != pod(render())["spec"]
+
+
+def test_the_schema_has_kproxys_own_choices_for_each_flag():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    options = {option.flag: option for option in OPTIONS}
+    for key, rule in schema["properties"]["flags"]["properties"].items():
+        option = options[re.sub("([A-Z])", r"-\1", key).lower()]
+        if "enum" in rule:
+            assert set(rule["enum"]) - {""} == set(option.type.placeholder.split("|"))
+
+
+def test_a_second_release_shares_no_object_and_no_pod_with_the_first():
+    first = render(**MONITORING)
+    second = render(nameOverride="canary", **MONITORING)
+    assert second == render(fullnameOverride="canary", nameOverride="other", **MONITORING)
+    assert {key.replace("kproxy", "canary") for key in first} == set(second)
+
+    spec, labels = pod(second, "canary")["spec"], pod(second, "canary")["metadata"]["labels"]
+    binding = second["ClusterRoleBinding/canary"]
+    references = [
+        spec["volumes"][0]["configMap"],
+        spec["initContainers"][0]["env"][0]["valueFrom"]["configMapKeyRef"],
+        binding["roleRef"],
+        *binding["subjects"],
+    ]
+    assert {spec["serviceAccountName"], *(each["name"] for each in references)} == {"canary"}
+    assert labels == {"app.kubernetes.io/name": "canary", "k8s-app": "kproxy"}
+    for objects, name in ((first, "kproxy"), (second, "canary")):
+        for kind in ("DaemonSet", "PodMonitor"):
+            selector = objects[f"{kind}/{name}"]["spec"]["selector"]
+            assert selector == {"matchLabels": {"app.kubernetes.io/name": name}}
+
+
+@pytest.mark.parametrize("name", ["kproxy", "kproxy-cleanup"])
+def test_common_labels_are_on_everything_and_cannot_change_a_selector(name):
+    labels = {"team": "1", "app.kubernetes.io/name": "other"}
+    objects = render(commonLabels=labels, podLabels=labels, cleanup=name != "kproxy", **MONITORING)
+    for each in (*objects.values(), pod(objects, name)):
+        assert each["metadata"]["labels"]["team"] == "1"
+    selector = objects[f"DaemonSet/{name}"]["spec"]["selector"]["matchLabels"]
+    assert selector == {"app.kubernetes.io/name": name}
+    assert selector.items() <= pod(objects, name)["metadata"]["labels"].items()
+
+
+def test_the_environment_the_pace_of_updates_and_the_scrape_interval_can_be_set():
+    variable = {"name": "HTTPS_PROXY", "value": "http://proxy.example:3128"}
+    monitor = {"enabled": True, "interval": "1m30s"}
+    objects = render(extraEnv=[variable], minReadySeconds=30, podMonitor=monitor)
+    assert pod(objects)["spec"]["containers"][0]["env"][1:] == [variable]
+    assert objects["DaemonSet/kproxy"]["spec"]["minReadySeconds"] == 30
+    assert objects["PodMonitor/kproxy"]["spec"]["podMetricsEndpoints"][0]["interval"] == "1m30s"
+
+
+@pytest.mark.parametrize(
+    ("labels", "runs"),
+    [
+        ({}, True),
+        ({"eks.amazonaws.com/compute-type": "ec2"}, True),
+        ({"eks.amazonaws.com/compute-type": "fargate"}, False),
+        ({"eks.amazonaws.com/compute-type": "auto"}, False),
+        ({"type": "virtual-kubelet"}, False),
+    ],
+)
+def test_pods_stay_off_nodes_that_have_no_kube_proxy_to_replace(labels, runs):
+    spec = pod(by_name((DEPLOY / "daemonset.yaml").read_text()))["spec"]
+    required = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    [term] = required["nodeSelectorTerms"]
+    rules = term["matchExpressions"]
+    assert {rule["operator"] for rule in rules} == {"NotIn"}
+    assert all(labels.get(rule["key"]) not in rule["values"] for rule in rules) == runs
+
+
+def test_without_the_sysctls_container_nothing_is_privileged():
+    assert '"privileged"' in json.dumps(render())
+    assert '"privileged"' not in json.dumps(render(sysctls={"enabled": False}))
+
+
+def test_values_that_an_earlier_release_lacks_have_their_defaults():
+    """`helm upgrade --reuse-values` takes no default from this chart's values.yaml."""
+    new = ["nameOverride", "fullnameOverride", "commonLabels", "sysctls", "extraEnv"]
+    assert render(**dict.fromkeys(new), minReadySeconds=None) == render()
+
+
+@pytest.mark.parametrize("flags", [["--is-upgrade"], []], ids=["helm", "argo-cd"])
+def test_one_value_cannot_turn_the_proxys_release_into_the_clean_up(flags):
+    with pytest.raises(RuntimeError, match="install one named kproxy-cleanup"):
+        manifests.template("--set=cleanup=true", *flags)
+
+
 def test_arguments_stay_text():
     arguments = ["--a=b: c # d", "no", "{{ .Values }}", "one\ntwo"]
-    objects = render(flags={"big": 10_000_000}, extraArgs=arguments)
+    objects = render(flags={"v": 10_000_000}, extraArgs=arguments)
     given = pod(objects)["spec"]["containers"][0]["args"]
     assert given[-len(arguments) :] == arguments
-    assert "--big=10000000" in given
+    assert "--v=10000000" in given
 
 
 @pytest.mark.parametrize(
@@ -85,7 +205,7 @@ def test_a_change_to_the_config_map_changes_the_pod(change):
 
 
 def test_a_change_elsewhere_leaves_the_pod_alone():
-    assert pod(render(**MONITORING)) == pod(render())
+    assert pod(render(alerts={"enabled": True}, minReadySeconds=5)) == pod(render())
 
 
 def test_with_an_address_the_pod_mounts_no_credentials():
@@ -148,6 +268,14 @@ def test_everything_follows_the_releases_namespace():
         ({"conntrack": {"maxPerCore": -1}}, "maxPerCore"),
         ({"conntrack": {"udpTimeout": 30}}, "udpTimeout"),
         ({"extraArgs": "--v=2"}, "extraArgs"),
+        ({"extraArgs": ["--cleanup"]}, "extraArgs has --cleanup"),
+        ({"extraArgs": ["--manifests", "/tmp"]}, "extraArgs has --manifests"),
+        ({"extraArgs": ["--dry_run=true"]}, "extraArgs has --dry_run"),
+        ({"flags": {"cleanup": True}}, "cleanup"),
+        ({"flags": {"endpointHealth": "ejct"}}, "endpointHealth"),
+        ({"nameOverride": "Canary"}, "nameOverride"),
+        ({"podMonitor": {"interval": "30"}}, "interval"),
+        ({"podMonitor": {"enabled": True}, "metricsBindAddress": "[::1]:1"}, "can reach"),
         ({"updateStrategy": {"rollingUpdate": {"maxSurge": 1}}}, "maxSurge"),
         ({"config": {"healthzBindAddress": "0.0.0.0:1"}}, "set healthzPort instead"),
     ],

@@ -1,15 +1,18 @@
-# Removes kproxy's rules from every node. Stop kproxy first: a pod here fails, and is tried again,
-# for as long as kproxy runs on its node. The rules of a running kube-proxy stay.
+# Removes kproxy's rules from every node. The rules of a running kube-proxy stay. Stop kproxy
+# first: a pod here keeps trying while kproxy runs on its node, and would succeed during a restart.
+# That is why this file has a folder of its own, where `kubectl apply -f deploy/` does not look.
 #
-#   kubectl apply -f deploy/cleanup.yaml
+#   kubectl apply -f deploy/cleanup/
 #   kubectl --namespace kube-system rollout status daemonset/kproxy-cleanup
-#   kubectl delete -f deploy/cleanup.yaml
+#   kubectl delete -f deploy/cleanup/
 #
 # Written by `make manifests` from deploy/chart.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: kproxy-cleanup
+  labels:
+    app.kubernetes.io/name: kproxy-cleanup
   namespace: kube-system
 spec:
   selector:
@@ -27,6 +30,20 @@ spec:
         kubernetes.io/os: linux
       tolerations:
       - operator: Exists
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+                - auto
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
       terminationGracePeriodSeconds: 1
       initContainers:
         - name: cleanup
