@@ -5,7 +5,8 @@ import os
 import resource
 from functools import cache
 
-# For all but serving: the event loop, the API server, netlink, and the pipes to iptables.
+# These files are kept for everything but serving: the event loop, the API server, netlink, and
+# the pipes to iptables.
 RESERVED = 96
 
 
@@ -25,7 +26,7 @@ class Allowance:
         self._left += files
 
     def set_aside(self, share: float, *, most: int | None = None) -> int:
-        """Take a share of the whole for good; return how many files that is."""
+        """Take a fraction of the original allowance permanently, and return that many files."""
         files = int(share * self._size)
         files = files if most is None else min(files, most)
         self._left -= files

@@ -21,11 +21,15 @@ from kproxy.serving.messages import Request, Response
 
 log = logging.getLogger(__name__)
 
-# A future is cancelled if its client goes.
+# If a handler returns a future, that is cancelled when the client goes away.
 Handler: TypeAlias = Callable[[Request], Response | asyncio.Future[Response]]
 
-# A connection carries one request. It is closed after this long, or when this many are newer.
+# How long a new connection has for its first request and the answer.
 CONNECTION_SECONDS = 30
+# How long it is kept after an answer. A full conntrack table drops only new connections, so this
+# outlasts the five minutes for which Prometheus keeps an idle one.
+KEEP_ALIVE_SECONDS = 330
+# Beyond this many, the connection that has gone longest without an answer is closed.
 MAX_CONNECTIONS = 256
 MAX_HEAD_BYTES = 64 << 10
 # Fewer connections are kept if they would take more than this of the spare files.
@@ -35,39 +39,44 @@ _BLANK_LINE = re.compile(rb"\n\r?\n")
 
 
 class _Connection:
-    """One client, from its request to the end of the answer."""
+    """One client. While it is waited for, it has a timer in `deadlines` that closes it."""
 
-    def __init__(self, client: socket.socket, port: int, handler: Handler) -> None:
-        self._socket, self._port, self._handler = client, port, handler
+    def __init__(
+        self,
+        client: socket.socket,
+        port: int,
+        handler: Handler,
+        deadlines: "dict[_Connection, asyncio.TimerHandle]",
+    ) -> None:
+        self._socket, self._port, self._handler, self._deadlines = client, port, handler, deadlines
         self._loop = asyncio.get_running_loop()
         self._head = bytearray()
-        self._has_request = False
         self._answer: asyncio.Future[Response] | None = None
         self._unsent = memoryview(b"")
-        self._on_close: Callable[[], None] | None = None
-        self._reading = self._writing = self.closed = False
+        self._keep_alive = self._closed = False
 
     def start(self) -> None:
-        """Get as far as is possible without waiting, which for most clients is to the end."""
+        """Get as far as is possible without waiting, which for most probes is to the end."""
         self._read()
-
-    def keep(self, on_close: Callable[[], None]) -> None:
-        """Carry on in later turns of the loop."""
-        self._on_close, self._reading = on_close, True
-        self._loop.add_reader(self._socket.fileno(), self._read)
+        if not self._closed and self not in self._deadlines:
+            self._keep(CONNECTION_SECONDS)
 
     def close(self) -> None:
-        self.closed = True
+        self._closed = True
         if self._answer:
             self._answer.cancel()
-        self._stop_reading()
-        if self._writing:
-            self._loop.remove_writer(self._socket.fileno())
+        self._forget()
         self._socket.close()
-        # It refers back to this object, which would then wait for the garbage collector.
-        on_close, self._on_close = self._on_close, None
-        if on_close:
-            on_close()
+
+    def _keep(self, seconds: float) -> None:
+        self._deadlines[self] = self._loop.call_later(seconds, self.close)
+        self._loop.add_reader(self._socket.fileno(), self._read)
+
+    def _forget(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.remove_writer(self._socket.fileno())
+        if deadline := self._deadlines.pop(self, None):
+            deadline.cancel()
 
     def _read(self) -> None:
         try:
@@ -77,27 +86,26 @@ class _Connection:
         except OSError:
             self.close()
             return
-        if not self._has_request:
+        if not (self._answer or self._unsent):
             self._add_to_head(data)
-        elif not data:
-            # Some probes close their side as soon as they have asked.
-            self._stop_reading()
-
-    def _stop_reading(self) -> None:
-        if self._reading:
-            self._reading = False
+            return
+        # The client has pipelined a request, or closed its side as some probes do. It still gets
+        # the answer that is under way.
+        self._keep_alive = False
+        if not data:
             self._loop.remove_reader(self._socket.fileno())
 
     def _add_to_head(self, data: bytes) -> None:
         searched = max(len(self._head) - 2, 0)
         self._head += data
         if _BLANK_LINE.search(self._head, searched, MAX_HEAD_BYTES):
-            self._has_request = True
-            self._handle(messages.parse(self._head, self._port))
+            self._handle(messages.parse(bytes(self._head), self._port))
         elif not data or len(self._head) >= MAX_HEAD_BYTES:
             self.close()
 
     def _handle(self, request: Request | None) -> None:
+        self._head.clear()
+        self._keep_alive = bool(request and request.keep_alive)
         if request is None:
             self._send(messages.BAD_REQUEST, request)
         elif request.path == "*":
@@ -109,7 +117,7 @@ class _Connection:
     def _answer_with(
         self, make: Callable[[], Response | asyncio.Future[Response]], request: Request
     ) -> None:
-        if self.closed:
+        if self._closed:
             return
         try:
             answer = make()
@@ -128,18 +136,21 @@ class _Connection:
 
     def _write(self) -> None:
         try:
-            sent = self._socket.send(self._unsent, socket.MSG_DONTWAIT)
+            self._unsent = self._unsent[self._socket.send(self._unsent, socket.MSG_DONTWAIT) :]
         except BlockingIOError:
-            sent = 0
+            pass
         except OSError:
             self.close()
             return
-        self._unsent = self._unsent[sent:]
-        if not self._unsent:
-            self.close()
-        elif not self._writing:
-            self._writing = True
+        if self._unsent:
             self._loop.add_writer(self._socket.fileno(), self._write)
+        elif self._keep_alive:
+            # Even an empty view would keep the whole page in memory.
+            self._unsent = memoryview(b"")
+            self._forget()
+            self._keep(KEEP_ALIVE_SECONDS)
+        else:
+            self.close()
 
 
 class HttpServer:
@@ -148,21 +159,15 @@ class HttpServer:
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
         self._room = max(files.spare().set_aside(_SHARE_OF_FILES, most=MAX_CONNECTIONS), 1)
-        # Oldest first.
+        # In the order in which the connections were accepted or last answered.
         self._deadlines: dict[_Connection, asyncio.TimerHandle] = {}
         self._release, self._retake = asyncio.Event(), asyncio.Event()
 
     def accept(self, client: socket.socket, port: int) -> None:
         """Serve a client that a `Listener` has accepted."""
-        connection = _Connection(client, port, self._handler)
-        connection.start()
-        if connection.closed:
-            return
-        if len(self._deadlines) >= self._room:
+        _Connection(client, port, self._handler, self._deadlines).start()
+        if len(self._deadlines) > self._room:
             next(iter(self._deadlines)).close()
-        loop = asyncio.get_running_loop()
-        self._deadlines[connection] = loop.call_later(CONNECTION_SECONDS, connection.close)
-        connection.keep(lambda: self._deadlines.pop(connection).cancel())
 
     async def serve(self, what: str, address: Address, *, hard_fail: bool) -> None:
         """Listen until cancelled, waiting for the port if it is taken."""

@@ -16,18 +16,19 @@ from kproxy.serving.files import Allowance
 
 # In a takeover kube-proxy has the ports until it stops, and load balancers keep probing them.
 BIND_RETRY_SECONDS = 1
-# So that a flood of clients leaves the loop time for other work.
+# This limit leaves the loop time for other work during a flood of clients.
 _ACCEPTS_PER_TURN = 16
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _EXHAUSTED_PAUSE_SECONDS = 0.1
 
-# Is given a client's socket, which it has to close, and the port that the client came to.
+# An acceptor is given a client's socket, which it has to close, and the port that it came to.
 Acceptor: TypeAlias = Callable[[socket.socket, int], None]
 
 
 class Listener:
-    """Listens until it is closed. Raises `OSError` if it cannot, or if `files` has none left.
+    """A socket that listens until it is closed.
 
+    Making one raises `OSError` if the address cannot be bound, or if `files` has none left.
     With `both_families`, a wildcard address stands for both wildcards.
     """
 

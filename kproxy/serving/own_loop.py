@@ -10,7 +10,7 @@ import uvloop
 
 
 async def on_own_loop(work: Coroutine[Any, Any, None]) -> None:
-    """Run it in a thread of its own. Its errors and its cancellation pass as if it ran here."""
+    """Run `work` on a new event loop in a new thread. Errors and cancellation pass through."""
     loop = uvloop.new_event_loop()
     task = loop.create_task(work)
     try:
@@ -32,7 +32,7 @@ class EventLoopWatch:
         self._asked_at: float | None = None
 
     def busy_seconds(self) -> float:
-        """How long ago it was first asked to answer, and has not."""
+        """How long the loop has left a callback waiting. If none waits, this schedules one."""
         now, asked_at = time.monotonic(), self._asked_at
         if asked_at is None:
             self._asked_at = now

@@ -1,7 +1,10 @@
 """Clients that misbehave, and ports that are taken."""
 
+import http.client
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+
+import pytest
 
 from hack.testbed import wait, web
 from hack.testbed.proxy import HEALTH_PORT, METRICS_PORT
@@ -51,6 +54,24 @@ def test_slow_idle_and_oversized_requests_are_bounded_and_hold_nothing_up(cluste
             wait.eventually(lambda: proxy.health().status, 200)
             assert proxy.metric("process_open_fds") < before + 2 * MAX_CONNECTIONS + 20
             assert proxy.process.output()[quiet:] == ""
+
+
+def test_scrapes_go_on_while_new_connections_are_dropped(cluster):
+    """A full conntrack table drops them. Its size is the whole machine's, so a rule stands in."""
+    node = cluster.proxy.node
+    scraper = http.client.HTTPConnection("127.0.0.1", METRICS_PORT, timeout=wait.DEADLINE)
+
+    def scrape():
+        with node.entered():
+            scraper.request("GET", "/metrics")
+        return scraper.getresponse().read()
+
+    with closing(scraper), ExitStack() as stack:
+        scrape()
+        stack.callback(node.drop_packets(f"tcp dport {METRICS_PORT} tcp flags syn"))
+        with node.entered(), pytest.raises(TimeoutError):
+            socket.create_connection(("127.0.0.1", METRICS_PORT), 0.1)
+        assert b"kproxy_build_info" in scrape()
 
 
 def test_ports_that_are_taken_are_tried_again_while_the_rules_serve(cluster):
