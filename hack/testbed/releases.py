@@ -8,7 +8,7 @@ from pathlib import Path
 from hack.testbed import SetupError, binaries
 
 # The commit that released each layout of the rules.
-LAYOUTS = {1: "77e7ad7"}
+LAYOUTS = {1: "77e7ad7", 2: "2093254"}
 # Debian's releases by their nft. `make test` unpacks them.
 NFT_SUITES = {"0.9.8": "bullseye", "1.0.6": "bookworm", "1.1.3": "trixie"}
 

@@ -12,6 +12,7 @@ from kproxy.backends.base import SyncError
 from kproxy.backends.nftables import pools, render
 from kproxy.backends.nftables.backend import NftablesBackend, Session
 from kproxy.backends.nftables.kernel import TableLink
+from kproxy.backends.nftables.layout import show_token
 from kproxy.core.net import Family
 from kproxy.core.plan import Algorithm, Synced
 from kproxy.host import netlink, nf_tables
@@ -178,12 +179,15 @@ def test_colliding_tokens_cost_no_more_than_a_few_tries_each(monkeypatch):
     assert len(tries) < 10 * 200
 
 
-def connect(netns, ip, port=80):
+def connect(netns, ip, port=80, priority=0):
     """Send a SYN, which the namespace keeps to itself."""
     netns.run("ip", "link", "set", "lo", "up")
     netns.run("ip", "address", "replace", "10.1.0.1/32", "dev", "lo")
     netns.run("ip", "route", "replace", "default", "dev", "lo", "src", "10.1.0.1")
     with socket.socket() as client:
+        client.setsockopt(
+            socket.SOL_SOCKET, socket.SO_PRIORITY, priority.to_bytes(4, sys.byteorder)
+        )
         client.setblocking(False)
         client.connect_ex((ip, port))
 
@@ -206,18 +210,36 @@ def test_a_new_table_keeps_clients_for_a_timeout_that_has_grown(netns):
     assert client.left > 3_000_000
 
 
-def test_no_token_stays_on_a_packet_whose_frontend_is_its_endpoint(netns):
-    objects, spec = Objects(), {"ports": [{"port": 8080}], "externalIPs": ["192.0.2.1"]}
+@pytest.mark.parametrize("priority", [0, 6, 0x1_0002])
+@pytest.mark.parametrize(
+    ("target", "endpoint"),
+    [
+        (("10.96.0.1", 8080), "10.244.0.1"),
+        # These are not translated, as each frontend is its own endpoint.
+        (("192.0.2.1", 8080), "192.0.2.1"),
+        (("10.1.0.1", 8080), "10.1.0.1"),
+    ],
+    ids=["cluster-ip", "own-address", "own-node-port"],
+)
+def test_affinity_leaves_a_packet_its_own_priority(netns, target, endpoint, priority):
+    objects, ports = Objects(), [{"port": 8080, "nodePort": 8080}]
+    spec = {"type": "NodePort", "ports": ports, "externalIPs": ["192.0.2.1"]}
     objects.add("sticky", 1, sessionAffinity="ClientIP", **spec)
-    objects.set_endpoints("sticky", "192.0.2.1")
-    hook = "type filter hook postrouting priority 200"
-    chain = f"{hook}; tcp dport 8080 meta priority none counter"
-    netns.run("nft", f"add table ip classes; add chain ip classes out {{ {chain}; }}")
+    objects.set_endpoints("sticky", endpoint)
+    objects.add("plain", 2)
+    rule = f"tcp dport 8080 tcp flags == syn meta priority {show_token(priority)} counter"
+    netns.run("nft", "add table ip classes")
+    for hook, place in (("output", -98), ("postrouting", 200)):
+        chain = f"type filter hook {hook} priority {place}; {rule};"
+        netns.run("nft", f"add chain ip classes {hook} {{ {chain} }}")
     with netns.entered():
         backend = NftablesBackend(Family.IPV4, Session())
         assert isinstance(Reconciler(backend).sync(objects.tracker.drain()), Synced)
-        connect(netns, "192.0.2.1", 8080)
-    assert "packets 1 " in netns.run("nft", "list table ip classes")
+        # A new client, a known one, and a Service without affinity.
+        for address in (target, target, ("10.96.0.2", 80)):
+            connect(netns, *address, priority)
+    assert netns.run("nft", "list table ip classes").count("packets 3 ") == 2
+    assert "elements" not in netns.run("nft", "list map ip kproxy priorities")
 
 
 def test_a_catch_all_element_is_noticed_and_repaired(netns):

@@ -5,6 +5,8 @@ import pytest
 from hack.testbed import neighbours, releases, rules, wait
 from hack.testbed.network import Family
 from hack.testbed.workload import Workload
+from kproxy.backends.iptables import layout as iptables
+from kproxy.backends.nftables import layout as nftables
 from tests.faults.support import FLAGS, RATE, logged, nothing_lost, running_under
 
 PODS = ("a1", "a2", "a3", "b1", "b2")
@@ -24,7 +26,11 @@ def saved_iptables(proxy):
 def layouts(proxy):
     """The versions that the rules on the node are marked with."""
     listed = proxy.run("nft", "--terse", "list", "ruleset") + saved_iptables(proxy)
-    return {n for n in (1, 2) if f"layout-{n}-" in listed or f"kproxy layout {n}" in listed}
+    return {n for n in range(1, 10) if f"layout-{n}-" in listed or f"kproxy layout {n}" in listed}
+
+
+def current_layout(proxy):
+    return (nftables if proxy.metrics("/proxyMode").text == "nftables" else iptables).VERSION
 
 
 def sticky_clients(cluster):
@@ -52,7 +58,7 @@ def test_an_upgrade_and_the_way_back_lose_nothing(cluster, release, mode_flags):
             stream.lap()
         workload.change()
         proxy.restart(*flags)
-        assert layouts(proxy) == {2}
+        assert layouts(proxy) == {current_layout(proxy)}
         assert chosen() == before
         assert set(before) <= set(PODS)
         assert rules.differences(proxy) == ""

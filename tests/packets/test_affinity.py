@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from hack.testbed.network import Family
 from hack.testbed.objects import port
 from hack.testbed.services import unready
@@ -17,6 +19,10 @@ def choices(cluster, service, client="pod"):
         for family in service.families
         for n in range(len(PORTS))
     ]
+
+
+def lasting(seconds):
+    return {"sessionAffinityConfig": {"clientIP": {"timeoutSeconds": seconds}}}
 
 
 def test_a_client_keeps_its_endpoint_at_every_frontend(cluster, family):
@@ -68,7 +74,7 @@ def test_affinity_can_be_turned_off(cluster, family):
 
 def test_the_timeout_runs_from_the_last_connection(cluster):
     timeout = 2
-    config = {"sessionAffinityConfig": {"clientIP": {"timeoutSeconds": timeout}}}
+    config = lasting(timeout)
     web = cluster.service("a1", "a2", "b1", ports=PORTS, families=list(Family), **STICKY, **config)
     first = choices(cluster, web)
     # Time itself is under test, and any look would restart the timeout.
@@ -79,6 +85,39 @@ def test_the_timeout_runs_from_the_last_connection(cluster):
     later = choices(cluster, web)
     assert later[: len(PORTS)] != first[: len(PORTS)]
     assert later[len(PORTS) :] != first[len(PORTS) :]
+
+
+@pytest.mark.parametrize("stopped", [False, True], ids=["running", "stopped"])
+@pytest.mark.differs("a client keeps its old timeout until it next connects", mode="nftables")
+def test_a_new_timeout_applies_to_known_clients(cluster, stopped):
+    options = {"ports": PORTS, "families": list(Family), **STICKY}
+    with cluster.batch():
+        lowered, untouched = (cluster.service("a1", "a2", "b1", **options) for _ in range(2))
+        raised = cluster.service("a1", "a2", "b1", **options, **lasting(2))
+    first = {web: choices(cluster, web) for web in (lowered, untouched)}
+    if stopped:
+        # A start can take longer than the short timeout.
+        raised.update(**lasting(60))
+        cluster.proxy.process.stop()
+    first[raised], seen = choices(cluster, raised), time.monotonic()
+    with cluster.batch():
+        raised.update(**lasting(3600))
+        lowered.update(**lasting(2))
+    cluster.use_flags(*cluster.proxy.flags)
+    # Time itself is under test, and any look would restart the timeout.
+    time.sleep(max(seen + 2.2 - time.monotonic(), 0))
+    later = choices(cluster, lowered)
+    assert later[: len(PORTS)] != first[lowered][: len(PORTS)]
+    assert later[len(PORTS) :] != first[lowered][len(PORTS) :]
+    assert choices(cluster, raised) == first[raised]
+    assert choices(cluster, untouched) == first[untouched]
+
+
+def test_a_lower_timeout_keeps_the_clients_that_it_covers(cluster):
+    web = cluster.service("a1", "a2", "b1", ports=PORTS, families=list(Family), **STICKY)
+    first = choices(cluster, web)
+    web.update(**lasting(60))
+    assert choices(cluster, web) == first
 
 
 def test_affinity_survives_a_restart(cluster):

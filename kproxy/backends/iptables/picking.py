@@ -84,8 +84,9 @@ class Picker:
         seen = f"-p {port.protocol} -m recent --update --seconds {port.affinity_seconds} --reap"
         for endpoint in pool.endpoints:
             yield f"{seen} {self._clients_of(endpoint)} -j DNAT --to-destination {endpoint}"
-        # The port's other pool keeps lists alive too. A client that moves on must not snap back.
-        for endpoint in sorted(self._in_any_pool.difference(pool.endpoints)):
+        # The client now gets a new endpoint, and must not go back to an earlier one: neither
+        # through the port's other pool, nor when a longer timeout revives an expired entry.
+        for endpoint in sorted(self._in_any_pool):
             yield f"-m recent --remove {self._clients_of(endpoint)}"
 
     @cached_property
@@ -100,7 +101,12 @@ class Picker:
 
     def _clients_of(self, endpoint: Address) -> str:
         name = layout.affinity_list(self._service, self._port, endpoint)
-        return f"--name {name} --mask {format_ip(bytes([0xFF]) * len(endpoint.ip))} --rsource"
+        return by_source(name, self._node.family)
+
+
+def by_source(name: str, family: Family) -> str:
+    """A `recent` list that has an entry for each source address."""
+    return f"--name {name} --mask {format_ip(bytes([0xFF]) * family.size)} --rsource"
 
 
 def unless_leased(family: Family) -> str:

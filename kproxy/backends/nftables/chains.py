@@ -1,8 +1,11 @@
 """Gets chains into one table, and remembers how the kernel stored them.
 
 libnftables takes a quarter of a millisecond and 30 kB for each chain, and a cluster needs
-thousands. So it compiles each template once, with numbers that are easy to find again. Chains are
-then made from what the kernel stored for that, with their own arguments in those places.
+thousands. So it compiles each template once, as a sample with numbers that are easy to find again.
+Chains are then made from what the kernel stored for that, with their own arguments in those places.
+
+The library must declare the sets that a sample names. Where it cannot, the sample names a twin of
+the set instead: see `sets.twin_of`.
 """
 
 import re
@@ -15,11 +18,16 @@ from kproxy.backends.nftables.declare import Wanted, declare
 from kproxy.backends.nftables.kernel import StoredChain, TableLink
 from kproxy.backends.nftables.layout import Argument, Chain, Set
 from kproxy.backends.nftables.library import Library
+from kproxy.host.netlink import string
 from kproxy.host.nf_tables import Connection
 
 _MAX_TEMPLATES = 1024
 # No rule has such a number otherwise, and two of them add up without overflow.
 _FIRST_PLACEHOLDER = 0x2B70_5100
+_SAMPLE_PREFIX = "template-"
+_SET_REFERENCE = re.compile(r"(?<=@)[\w-]+")
+# The attribute that holds a set's name, both in a lookup and in an update.
+_SET_NAME = 1
 
 # A template, and the lengths of the names in it, which the encoding depends on.
 _Shape: TypeAlias = tuple[tuple[str, ...], tuple[int, ...]]
@@ -45,37 +53,65 @@ class ChainWriter:
             self.fingerprints.pop(name, None)
         self.created = {where for where in self.created if where.name not in names}
 
-    def begin(self, chains: Sequence[Wanted]) -> list[bytes]:
-        """Returns the messages that finish the job. They must precede any jump to the chains.
+    def create_sets(self, chains: Sequence[Wanted]) -> None:
+        """Create the table, and the sets that these chains name."""
+        self._kernel.commit(self._link.create(new_sets := self._new_sets(chains)))
+        self.created.update(new_sets)
 
-        In a table that is hooked, that means an earlier commit.
+    def begin(self, chains: Sequence[Wanted]) -> list[bytes]:
+        """Compile the chains, and return the messages that write them, for the caller to commit.
+
+        Those must precede any jump to the chains. In a hooked table, that means an earlier commit.
         """
         if len(self._compiled) > _MAX_TEMPLATES:
             self._compiled.clear()
-        new_sets = {where for chain, _ in chains for where in chain.sets} - self.created
-        # These include all that a template can name. The library makes the others.
-        reworded = sorted(filter(sets.needs_rewording, new_sets), key=lambda where: where.name)
-        copies = [(each, _shape(each.chain)) for each in chains if each.chain.arguments]
-        unknown = {shape: each for each, shape in copies if shape not in self._compiled}
-        samples = [_sample(each, number) for number, each in enumerate(unknown.values())]
-        as_text = [each for each in chains if not each.chain.arguments]
-        messages = self._link.create(reworded) if reworded else []
-        messages += [self._link.create_chain(each.chain.name) for each, _ in copies]
-        if as_text or samples:
-            self._kernel.commit(messages)
-            declare(self._library, self._title, [*as_text, *samples])
-            for chain, _ in as_text:
-                self.fingerprints[chain.name] = hash(self._read(chain))
-            for shape, (sample, _) in zip(unknown, samples, strict=True):
-                self._compiled[shape] = _formats(self._read(sample).rules, sample)
-            messages = self._link.delete([sample.name for sample, _ in samples])
-        self.created |= new_sets
-        for (chain, _), shape in copies:
+        shapes = [_shape(chain) for chain, _ in chains]
+        pairs = zip(shapes, chains, strict=True)
+        unknown = {shape: each for shape, each in pairs if shape not in self._compiled}
+        new_sets = self._new_sets(chains)
+        messages = self._link.create(new_sets) if new_sets else []
+        messages += [self._link.create_chain(chain) for chain, _ in chains if not chain.hook]
+        if unknown:
+            # The samples jump to these chains, and name these sets.
+            self._compile(unknown, first=messages)
+            messages = []
+        self.created.update(new_sets)
+        for (chain, _), shape in zip(chains, shapes, strict=True):
             arguments = _encoded(chain)
-            stored = StoredChain(b"", tuple([rule % arguments for rule in self._compiled[shape]]))
-            self.fingerprints[chain.name] = hash(stored)
-            messages.append(self._link.fill_chain(chain.name, stored))
+            rules = tuple([rule % arguments for rule in self._compiled[shape]])
+            self.fingerprints[chain.name] = hash(StoredChain.of(chain, rules))
+            messages.append(self._link.fill_chain(chain, rules))
         return messages
+
+    def remove_samples(self, chains: Iterable[str], set_names: Iterable[str]) -> None:
+        """Delete those of these chains and sets that are samples or twins."""
+        samples = [name for name in chains if name.startswith(_SAMPLE_PREFIX)]
+        self._kernel.commit(self._link.delete(samples, filter(str.isupper, set_names)))
+
+    def _new_sets(self, chains: Sequence[Wanted]) -> list[Set]:
+        named = {where for chain, _ in chains for where in chain.sets}
+        return sorted(named - self.created, key=lambda where: where.name)
+
+    def _compile(self, unknown: dict[_Shape, Wanted], first: list[bytes]) -> None:
+        """Commit the `first` messages, and learn from a sample how each shape is encoded."""
+        samples = [_sample(each.chain, number) for number, each in enumerate(unknown.values())]
+        named = {where for sample in samples for where in sample.sets}
+        twins = {where.name: twin for where in named if (twin := sets.twin_of(where))}
+        self._kernel.commit([*first, *self._link.create(twins.values())])
+        pairs = zip(samples, unknown.values(), strict=True)
+        try:
+            wanted = [Wanted(_over_twins(sample, twins), each.service) for sample, each in pairs]
+            declare(self._library, self._title, wanted)
+        except SyncError:
+            self.remove_samples(self._link.chains(), self._link.sets())
+            raise
+        for shape, sample in zip(unknown, samples, strict=True):
+            rules = self._read(sample).rules
+            for name in (where.name for where in sample.sets if where.name in twins):
+                twin_name, own_name = string(_SET_NAME, twins[name].name), string(_SET_NAME, name)
+                rules = tuple(rule.replace(twin_name, own_name) for rule in rules)
+            self._compiled[shape] = _formats(rules, sample)
+        self.remove_samples((s.name for s in samples), (twin.name for twin in twins.values()))
 
     def _read(self, chain: Chain) -> StoredChain:
         stored = self._link.chain(chain.name)
@@ -91,15 +127,20 @@ def _shape(chain: Chain) -> _Shape:
     return chain.template, tuple([len(a) for a in chain.arguments.values() if isinstance(a, str)])
 
 
-def _sample(wanted: Wanted, number: int) -> Wanted:
+def _sample(chain: Chain, number: int) -> Chain:
     arguments = {
         name: placeholder if isinstance(value, int) else value
-        for placeholder, (name, value) in enumerate(
-            wanted.chain.arguments.items(), _FIRST_PLACEHOLDER
-        )
+        for placeholder, (name, value) in enumerate(chain.arguments.items(), _FIRST_PLACEHOLDER)
     }
-    sample = wanted.chain._replace(name=f"template-{number}", arguments=arguments)
-    return Wanted(sample, wanted.service)
+    return chain._replace(name=f"{_SAMPLE_PREFIX}{number}", hook="", arguments=arguments)
+
+
+def _over_twins(sample: Chain, twins: dict[str, Set]) -> Chain:
+    def rename(found: re.Match[str]) -> str:
+        return twins[found[0]].name if found[0] in twins else found[0]
+
+    rules = tuple(_SET_REFERENCE.sub(rename, rule) for rule in sample.rules)
+    return Chain(sample.name, rules, sets=tuple(twins.get(s.name, s) for s in sample.sets))
 
 
 def _encoded(chain: Chain) -> dict[bytes, bytes]:
@@ -108,9 +149,7 @@ def _encoded(chain: Chain) -> dict[bytes, bytes]:
 
 
 def _bytes_of(value: Argument) -> bytes:
-    if isinstance(value, int):
-        return value.to_bytes(4)
-    return value.encode() if isinstance(value, str) else value
+    return value.to_bytes(4) if isinstance(value, int) else value.encode()
 
 
 def _formats(rules: Iterable[bytes], sample: Chain) -> tuple[bytes, ...]:

@@ -4,6 +4,7 @@ libnftables needs seconds and hundreds of megabytes for a large cluster's elemen
 other programs' tables on the way. These messages parse nothing of theirs.
 """
 
+import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -11,13 +12,14 @@ from itertools import repeat
 from typing import NamedTuple
 
 from kproxy.backends.nftables import sets
-from kproxy.backends.nftables.layout import Elements, Jump, Set, Value
+from kproxy.backends.nftables.layout import Chain, Elements, Jump, Set, Value
 from kproxy.core.net import Family
 from kproxy.host import netlink, nf_tables
 from kproxy.host.netlink import attribute, attributes, each_attribute, nested, string
 
 # Attribute numbers, from linux/netfilter/nf_tables.h.
 _SET_NAME, _SET_FLAGS, _SET_ELEMENTS = 2, 3, 3
+_TABLE_HANDLE = 4
 _LIST_ITEM = 1
 _KEY, _DATA, _TIMEOUT, _EXPIRATION, _USER_DATA, _EXPRESSION = 1, 2, 4, 5, 6, 7
 _KEY_END = 10
@@ -26,6 +28,9 @@ _VERDICT_CODE, _VERDICT_CHAIN = 1, 2
 _EXPRESSION_DATA, _COUNTER_BYTES, _COUNTER_PACKETS = 2, 1, 2
 
 _JUMP = (-3).to_bytes(4, signed=True)
+_ACCEPT = (1).to_bytes(4)
+_HOOKS = ("prerouting", "input", "forward", "output", "postrouting")
+_BASE_CHAIN = re.compile(r"type (\w+) hook (\w+) priority (-?\d+); policy accept;")
 _ANONYMOUS = 0x1
 # Netlink flags.
 _REPLACE, _APPEND = 0x100, 0x800
@@ -40,6 +45,11 @@ class StoredChain(NamedTuple):
 
     hook: bytes
     rules: tuple[bytes, ...]
+
+    @classmethod
+    def of(cls, chain: Chain, rules: tuple[bytes, ...]) -> "StoredChain":
+        """What a reading of that chain gives, once it has these encoded rules."""
+        return cls(_hook(chain)[1] + _ACCEPT if chain.hook else b"", rules)
 
 
 class Lifetime(NamedTuple):
@@ -67,6 +77,11 @@ class TableLink:
         answers = self._ask(nf_tables.GET_TABLE, netlink.ACK)
         return int.from_bytes(answers[0][nf_tables.TABLE_FLAGS]) if answers else None
 
+    def handle(self) -> bytes | None:
+        """What tells this table from an earlier one of the same name."""
+        answers = self._ask(nf_tables.GET_TABLE, netlink.ACK)
+        return answers[0][_TABLE_HANDLE] if answers else None
+
     def chains(self) -> dict[str, bool]:
         """Each chain's name, and whether it is hooked. Only `chain` proves that one is absent."""
         return {
@@ -89,12 +104,13 @@ class TableLink:
             )
         return None
 
-    def sets(self) -> list[str]:
-        return [
-            netlink.text(each[_SET_NAME])
+    def sets(self) -> dict[str, dict[int, bytes]]:
+        """Each named set's attributes, by its name."""
+        return {
+            netlink.text(each[_SET_NAME]): each
             for each in self._dump(nf_tables.GET_SET)
             if not int.from_bytes(each.get(_SET_FLAGS, b"")) & _ANONYMOUS
-        ]
+        }
 
     def elements(self, name: str) -> Elements:
         return {_key_of(element): _value_of(element) for element in self._each_element(name)}
@@ -107,7 +123,7 @@ class TableLink:
             yield _key_of(element), int.from_bytes(packets), int.from_bytes(size)
 
     def lifetimes(self, name: str) -> dict[bytes, Lifetime]:
-        """The elements of a set that expire."""
+        """The elements of a set that expire. One that has its set's timeout has 0 for it."""
         found = ((each[_KEY][4:], _lifetime(each)) for each in self._each_element(name))
         return {key: lifetime for key, lifetime in found if lifetime}
 
@@ -128,19 +144,24 @@ class TableLink:
             ),
         ]
 
-    def create_chain(self, name: str) -> bytes:
-        return self._message(
-            nf_tables.NEW_CHAIN, netlink.CREATE, string(nf_tables.CHAIN_NAME, name)
-        )
+    def create_chain(self, chain: Chain) -> bytes:
+        body = [string(nf_tables.CHAIN_NAME, chain.name)]
+        if chain.hook:
+            kind, hook = _hook(chain)
+            body += (string(nf_tables.CHAIN_TYPE, kind), nested(nf_tables.CHAIN_HOOK, hook))
+            body.append(attribute(nf_tables.CHAIN_POLICY, _ACCEPT))
+        return self._message(nf_tables.NEW_CHAIN, netlink.CREATE, *body)
 
-    def fill_chain(self, name: str, like: StoredChain) -> bytes:
-        """Messages that give a chain the rules that were read from another, in place of its own."""
-        chain, flags = string(nf_tables.RULE_CHAIN, name), netlink.CREATE | _APPEND
-        rules = [
-            attribute(nf_tables.RULE_EXPRESSIONS | netlink.NESTED, rule) for rule in like.rules
-        ]
-        added = [self._message(nf_tables.NEW_RULE, flags, chain, rule) for rule in rules]
-        return b"".join((self._message(nf_tables.DELETE_RULE, 0, chain), *added))
+    def fill_chain(self, chain: Chain, rules: Iterable[bytes]) -> bytes:
+        """Messages that replace a chain's rules with these encoded ones.
+
+        They create a base chain too, so that it is never hooked while it is empty.
+        """
+        name, flags = string(nf_tables.RULE_CHAIN, chain.name), netlink.CREATE | _APPEND
+        bodies = (attribute(nf_tables.RULE_EXPRESSIONS | netlink.NESTED, rule) for rule in rules)
+        added = [self._message(nf_tables.NEW_RULE, flags, name, body) for body in bodies]
+        created = self.create_chain(chain) if chain.hook else b""
+        return b"".join((created, self._message(nf_tables.DELETE_RULE, 0, name), *added))
 
     def restart_rules(self, name: str, using: Set) -> list[bytes]:
         """Messages that replace a chain's rules that use this set with themselves.
@@ -165,13 +186,25 @@ class TableLink:
             items = (_expiring_element(key, elements[key]) for key in keys)
             yield self._list(nf_tables.NEW_ELEMENTS, name, items)
 
+    def replace_expiring(
+        self, name: str, old: Mapping[bytes, Lifetime], new: Mapping[bytes, Lifetime]
+    ) -> None:
+        """Give the `new` elements their lifetimes, or delete them if they have no time left.
+
+        The kernel refuses if a key has another value than it has in `old`.
+        """
+        groups = []
+        for keys in _chunks(list(new)):
+            # Each is added first, because deleting one that has just expired would fail.
+            present = {key: Lifetime(1000, 1000, old.get(key, new[key]).value) for key in keys}
+            kept = {key: new[key] for key in keys if new[key].left > 0}
+            steps = (self.put_expiring(name, present), self.drop(name, keys))
+            groups.append(b"".join((*steps[0], *steps[1], *self.put_expiring(name, kept))))
+        self._kernel.commit(groups)
+
     def renew(self, name: str, key: bytes, seconds: int) -> None:
         """Have an element last this long from now, or with 0 not at all."""
-        fresh = {key: Lifetime(1000 * seconds, 1000 * seconds)}
-        # It is added first, because deleting one that has just expired would fail.
-        messages = [*self.put_expiring(name, {key: Lifetime(1000, 1000)}), *self.drop(name, [key])]
-        messages += self.put_expiring(name, fresh) if seconds else ()
-        self._kernel.commit([b"".join(messages)])
+        self.replace_expiring(name, {}, {key: Lifetime(1000 * seconds, 1000 * seconds)})
 
     def empty(self, name: str) -> bytes:
         return self._message(nf_tables.DELETE_ELEMENTS, 0, string(_SET_NAME, name))
@@ -239,6 +272,17 @@ class TableLink:
         return self._ask(kind, netlink.DUMP, *body)
 
 
+def _hook(chain: Chain) -> tuple[str, bytes]:
+    """A base chain's type, and the attributes of its hook."""
+    declared = _BASE_CHAIN.fullmatch(chain.hook)
+    assert declared, chain.hook
+    number, priority = _HOOKS.index(declared[2]), int(declared[3])
+    return declared[1], (
+        attribute(nf_tables.HOOK_NUMBER, number.to_bytes(4))
+        + attribute(nf_tables.HOOK_PRIORITY, priority.to_bytes(4, signed=True))
+    )
+
+
 def _chunks(keys: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
     for start in range(0, len(keys), _ELEMENTS_PER_MESSAGE):
         yield keys[start : start + _ELEMENTS_PER_MESSAGE]
@@ -266,9 +310,9 @@ def _elements(keys: Sequence[bytes], elements: Elements) -> Iterable[bytes]:
 
 
 def _lifetime(element: dict[int, bytes]) -> Lifetime | None:
-    if _TIMEOUT not in element or _EXPIRATION not in element:
+    if _EXPIRATION not in element:
         return None
-    timeout, left = int.from_bytes(element[_TIMEOUT]), int.from_bytes(element[_EXPIRATION])
+    timeout, left = int.from_bytes(element.get(_TIMEOUT, b"")), int.from_bytes(element[_EXPIRATION])
     return Lifetime(timeout, left, element.get(_DATA, b"")[4:])
 
 
@@ -282,8 +326,7 @@ def _key_of(element: dict[int, bytes]) -> bytes:
 
 
 def _expiring_element(key: bytes, lifetime: Lifetime) -> bytes:
-    # An element lists its first timeout, even after a rule has renewed it for longer.
-    timeout = attribute(_TIMEOUT, max(lifetime.timeout, lifetime.left).to_bytes(8))
+    timeout = attribute(_TIMEOUT, lifetime.timeout.to_bytes(8))
     left = attribute(_EXPIRATION, max(lifetime.left, 1).to_bytes(8))
     return nested(_LIST_ITEM, _element(key, lifetime.value)[4:], timeout, left)
 

@@ -1,8 +1,7 @@
 """The table's sets and maps, and the bytes of their elements.
 
-Every set is declared with `typeof`, and no rule uses an anonymous map: nft 1.0.6 crashes on what
-later versions store for the other forms, even in a table that is not its own. `sets` deals with
-what still older versions crash on.
+No rule uses an anonymous set or map, as rules are copied from chain to chain. `sets` stores the
+named ones so that other versions of nft can read them.
 """
 
 import re
@@ -12,6 +11,7 @@ from collections.abc import Callable, Mapping
 from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 from zlib import crc32
 
 from kproxy.backends.base import CounterKind
@@ -19,8 +19,10 @@ from kproxy.core.net import Address, Family, Protocol, format_ip
 from kproxy.core.plan import Frontend, PortPlan, TrafficPolicy
 
 TABLE = "kproxy"
+# Serves while a table that cannot be edited into shape is replaced. Tables cannot be renamed.
+STAND_IN = f"{TABLE}-stand-in"
 # Raise this when an existing name or element would change its meaning.
-VERSION = 2
+VERSION = 3
 
 # The kernel walks a map whenever a rule binds it, and the time to dump one grows with the square
 # of its size, so the large ones are split.
@@ -53,8 +55,8 @@ class Jump(NamedTuple):
 # The value of a plain set's element is empty.
 Value: TypeAlias = bytes | Jump
 Elements: TypeAlias = dict[bytes, Value]
-# A number, the name of a set or a chain, or an IPv6 address.
-Argument: TypeAlias = int | str | bytes
+# A number, or the name of a set or a chain.
+Argument: TypeAlias = int | str
 
 
 class Chain(NamedTuple):
@@ -67,15 +69,13 @@ class Chain(NamedTuple):
     hook: str = ""
     # The sets that its rules name.
     sets: tuple["Set", ...] = ()
-    # No rule of a chain with arguments has an anonymous set.
     arguments: Mapping[str, Argument] = {}
 
     @property
     def rules(self) -> tuple[str, ...]:
         if not self.arguments:
             return self.template
-        words = {k: format_ip(v) if isinstance(v, bytes) else v for k, v in self.arguments.items()}
-        return tuple((rule % words).replace(" offset 0", "") for rule in self.template)
+        return tuple((rule % self.arguments).replace(" offset 0", "") for rule in self.template)
 
 
 class Field(NamedTuple):
@@ -176,10 +176,11 @@ def _byte(bit: int) -> Field:
 _VERDICT = (Field("verdict", 0, str),)
 _PROTOCOL = Field("meta l4proto", 4, _show_protocol)
 _NUMBER = Field("numgen random mod 1", 4, lambda data: str(int.from_bytes(data, sys.byteorder)))
+_CONNECTION = Field("ct id", 4, bytes.hex)
 _TOKEN = Field("meta priority", 4, lambda data: show_token(int.from_bytes(data, sys.byteorder)))
 _SHARD_NAME = re.compile(
     r"(?P<kind>(?:pool-|sticky-)?(?:range-)?|node-port-)endpoints-(?P<protocol>tcp|udp|sctp)-\d\d"
-    r"|sticky-slots-\d\d|sticky-clients-\d\d"
+    r"|sticky-slots-\d\d|sticky-clients-[0-9a-f]+"
 )
 _TURNS_PREFIX = "turns-for-"
 
@@ -210,7 +211,7 @@ class Layout:
         self.ip = "ip" if family is Family.IPV4 else "ip6"
         self._source = Field(f"{self.ip} saddr", family.size, format_ip)
         self._destination = Field(f"{self.ip} daddr", family.size, format_ip)
-        self._shards: dict[str, Set] = {}
+        self._shards = WeakValueDictionary[str, Set]()
         self._endpoints = cache(self._endpoints_shard)
         frontend = (self._destination, _PROTOCOL, _port("th"))
         self.services = Set("services", frontend, _VERDICT)
@@ -219,6 +220,12 @@ class Layout:
         self.service_keys = Set("service-keys", frontend)
         self.node_port_keys = Set("node-port-keys", frontend[1:])
         self.lease = Set("lease", (_NUMBER,), expires=True)
+        # A Service port's ID, and the timeout that its remembered clients have.
+        self.timeouts = Set("sticky-timeouts", (_NUMBER,) * 3, by_pool=True)
+        # A first packet's own priority, while a token is in its place.
+        self.priorities = Set(
+            "priorities", (_CONNECTION,), (_TOKEN,), expires=True, dynamic_size=CLIENTS_PER_SHARD
+        )
         self.cluster_ips = Set("cluster-ips", frontend[:1])
         self.same_byte = Set("same-byte", (_byte(96), _byte(128)))
         # Apart from the verdict maps, as an element's counter restarts when it is replaced.
@@ -261,30 +268,33 @@ class Layout:
         return self._shard(f"sticky-slots-{shard_of(pool_id):02}")
 
     def sticky_clients(self, port_id: bytes) -> Set:
-        """Maps a client's address and a Service port's ID to the token of the client's endpoint."""
-        return self._shard(f"sticky-clients-{shard_of(port_id):02}")
+        """Maps a client's address, followed by `client_suffix`, to the token of its endpoint.
 
-    def client_key(self, client: bytes, port_id: bytes) -> bytes:
-        """nft 1.0.6 cannot `update` a map by a key of over 16 bytes, so IPv6 mixes the two."""
+        nft 1.0.6 cannot `update` a map by a key of over 16 bytes. So IPv6 has no room for a suffix,
+        and each Service port has a map of its own.
+        """
         if self.family is Family.IPV4:
-            return client + port_id[:POOL_ID_SIZE]
-        return (int.from_bytes(client) ^ int.from_bytes(port_id)).to_bytes(len(client))
+            return self._shard(f"sticky-clients-{shard_of(port_id):02}")
+        return self._shard(f"sticky-clients-{port_id[:POOL_ID_SIZE].hex()}")
+
+    def client_suffix(self, port_id: bytes) -> bytes:
+        return port_id[:POOL_ID_SIZE] if self.family is Family.IPV4 else b""
 
     def turns(self, slots: Set) -> Set:
         """Like that map of slots, with the number of a turn in place of a slot."""
         name = _TURNS_PREFIX + slots.name
-        if name not in self._shards:
-            self._shards[name] = Set(name, slots.key, slots.value, holds_turns=True)
-        return self._shards[name]
+        if not (found := self._shards.get(name)):
+            found = self._shards[name] = Set(name, slots.key, slots.value, holds_turns=True)
+        return found
 
     def _endpoints_shard(self, kind: str, protocol: Protocol, shard: int) -> Set:
         """There is one for each protocol: declared over `th dport`, nft 1.0.6 binds it wrongly."""
         return self._shard(f"{kind}endpoints-{protocol}-{shard:02}")
 
     def _shard(self, name: str) -> Set:
-        if name not in self._shards:
-            self._shards[name] = self._new_shard(name)
-        return self._shards[name]
+        if not (found := self._shards.get(name)):
+            found = self._shards[name] = self._new_shard(name)
+        return found
 
     def _new_shard(self, name: str) -> Set:
         identifier = (_NUMBER, _NUMBER)

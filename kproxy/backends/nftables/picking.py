@@ -2,7 +2,7 @@
 
 With ClientIP affinity that takes two lookups: the client, or else a slot, gives a token, and the
 token gives the endpoint if it is still in the pool. A rule cannot use one map's value as another's
-key, so the token passes through the packet's priority. `postrouting-early` clears that again.
+key, so the token passes through the packet's priority, which `after_nat` then restores.
 """
 
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import NamedTuple
 
+from kproxy.backends.nftables import after_nat
 from kproxy.backends.nftables import layout as nft
 from kproxy.backends.nftables.layout import Argument, Chain, Layout, Set, constant
 from kproxy.backends.nftables.pools import SharedPool
@@ -99,7 +100,7 @@ def among_shared(
     maps, ids = {"slots": pool.slots_map}, _numbers("pool", pool_id) | _numbers("turn", turn_id)
     if pool.tokens_map:
         maps |= {"tokens": pool.tokens_map, "remembered": layout.sticky_clients(port_id)}
-        ids |= _numbers("port", port_id) if layout.family is Family.IPV4 else {"port": port_id}
+        ids |= _numbers("port", layout.client_suffix(port_id))
     return _chain(form, choice, maps, size=numbers, **ids)
 
 
@@ -108,7 +109,8 @@ def _chain(form: _Form, choice: Choice, maps: dict[str, Set], **numbers: Argumen
         maps["turns"] = form.layout.turns(maps["slots"])
     arguments: dict[str, Argument] = {role: where.name for role, where in maps.items()}
     arguments |= numbers | ({"clients": choice.clients} if form.jumps else {})
-    return named("pick", _template(form), tuple(maps.values()), arguments, choice.owner)
+    sets = (*maps.values(), *[form.layout.priorities] * bool(form.affinity_seconds))
+    return named("pick", _template(form), sets, arguments, choice.owner)
 
 
 @lru_cache(maxsize=256)
@@ -130,13 +132,13 @@ def _template(form: _Form) -> tuple[str, ...]:
 
 
 def _sticky_rules(form: _Form, turns: list[str], slots: list[str]) -> list[str]:
-    # As `Layout.client_key` has it.
     is_ipv4 = form.layout.family is Family.IPV4
-    client = f"ip saddr . {_key('port')}" if is_ipv4 else "ip6 saddr ^ %(port)s"
+    client = f"ip saddr . {_key('port')}" if is_ipv4 else "ip6 saddr"
     timeout = _duration(form.affinity_seconds)
     remember = f"update @%(remembered)s {{ {client} timeout {timeout} : meta priority }}"
     send = f"{form.dnat} {form.key} . meta priority map @%(tokens)s"
     return [
+        after_nat.save_priority(form.layout),
         f"meta priority set {client} map @%(remembered)s {remember} {send}",
         # The client's endpoint has left, if it had one. `update` would not replace its token.
         f"delete @%(remembered)s {{ {client} : meta priority }}",

@@ -5,7 +5,7 @@ need a chain of their own in any case. Where the order of the slots does not mat
 fills the gap that an endpoint leaves. So the order depends on history, and `render` sorts it away.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 from itertools import count, zip_longest
 from typing import NamedTuple, TypeAlias
@@ -43,6 +43,19 @@ def port_id(service: Key, port: PortPlan) -> bytes:
     """What clients are remembered under. Never change it: they must survive an upgrade."""
     scope = () if port.shares_affinity else (port.name, int(port.protocol))
     return identifier(*service, *scope, size=Family.IPV6.size)
+
+
+def timeout_key(service: Key, port: PortPlan) -> bytes:
+    """The port's element in the set of affinity timeouts."""
+    return port_id(service, port)[: nft.POOL_ID_SIZE] + NUMBER.pack(port.affinity_seconds)
+
+
+def deal_tokens(port: PortPlan, endpoints: Iterable[Address]) -> dict[bytes, Address]:
+    """The holder of each token in a pool of these endpoints."""
+    holders: dict[bytes, Address] = {}
+    for endpoint in sorted(endpoints):
+        holders[next(t for t in tokens_for(port, endpoint) if t not in holders)] = endpoint
+    return holders
 
 
 def tokens_for(port: PortPlan, endpoint: Address) -> Iterator[bytes]:

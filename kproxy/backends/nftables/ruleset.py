@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kproxy.backends.nftables import skeleton
+from kproxy.backends.nftables import after_nat, pools, skeleton
 from kproxy.backends.nftables.layout import (
     FIRST_SLOT,
     NUMBER,
@@ -36,7 +36,7 @@ class Ruleset:
     def __init__(self, node: NodePlan) -> None:
         self.node = node
         self.layout = layout_of(node.family)
-        self.skeleton = tuple(skeleton.chains(node))
+        self.skeleton = (*skeleton.chains(node), *after_nat.chains(node))
         self._translator = Translator(node)
         # How many frontends use each chain, and how many chains each set.
         self._users = Counter(name for chain in self.skeleton for name in names_in(chain))
@@ -60,9 +60,11 @@ class Ruleset:
         for old, new in changes:
             if old:
                 self._translator.add(old, before)
+                before.elements[self.layout.timeouts].update(_timeouts(old))
                 holders[old.cluster_ip] = holders.get(old.cluster_ip, 0) - 1
             if new:
                 self._translator.add(new, after)
+                after.elements[self.layout.timeouts].update(_timeouts(new))
                 holders[new.cluster_ip] = holders.get(new.cluster_ip, 0) + 1
         return Delta(before, after, holders)
 
@@ -109,6 +111,10 @@ class Ruleset:
                     del users[unused]
                     released.add(unused)
         return released
+
+
+def _timeouts(plan: ServicePlan) -> Elements:
+    return {pools.timeout_key(plan.key, port): b"" for port in plan.ports if port.affinity_seconds}
 
 
 def names_in(chain: Chain) -> list[str]:

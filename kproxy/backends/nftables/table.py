@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from kproxy.backends import adoption
 from kproxy.backends.base import SyncError
-from kproxy.backends.nftables import skeleton
-from kproxy.backends.nftables.affinity import remembered_clients
+from kproxy.backends.nftables import affinity, pools, sets, skeleton
 from kproxy.backends.nftables.chains import ChainWriter
 from kproxy.backends.nftables.declare import Wanted
 from kproxy.backends.nftables.kernel import TableLink
@@ -14,6 +14,7 @@ from kproxy.backends.nftables.library import Library
 from kproxy.backends.nftables.pools import Edit
 from kproxy.backends.nftables.ruleset import Ruleset, names_in
 from kproxy.backends.nftables.translate import Fragment
+from kproxy.backends.pins import sticky_ports
 from kproxy.core.least_connections import CatchUp
 from kproxy.core.objects import Key
 from kproxy.core.plan import Change, Frontend, NodePlan, ServicePlan, TrafficPolicy
@@ -30,10 +31,11 @@ class Table:
     """
 
     def __init__(self, library: Library, kernel: Connection, node: NodePlan, name: str) -> None:
-        self._kernel = kernel
+        self._kernel, self._name = kernel, name
         self.ruleset = Ruleset(node)
         self._link = TableLink(kernel, node.family, name)
         self._chains = ChainWriter(library, kernel, self._link, f"{self.ruleset.layout.ip} {name}")
+        self._handle: bytes | None = None
         # A fingerprint of each set's elements.
         self._sums: dict[Set, int] = {}
         self._turns: dict[Key, dict[tuple[Frontend, TrafficPolicy], tuple[Set, Elements]]] = {}
@@ -42,24 +44,28 @@ class Table:
         self._unused: set[str] = set()
         self._due: set[str] = set()
 
-    def converge(self, plans: Mapping[Key, ServicePlan], replaced: TableLink) -> None:
+    def converge(self, plans: Mapping[Key, ServicePlan], replaced: TableLink | None = None) -> None:
         """Edit the table into shape from whatever it holds. A new one is hooked last.
 
-        That first takes over the clients that the `replaced` table, or iptables mode, remembers.
+        A new table first takes over the ClientIP clients that any other rules remember.
         """
         is_new = self._link.flags() is None
-        chains, set_names = ({}, []) if is_new else (self._link.chains(), self._link.sets())
+        chains, set_names = ({}, {}) if is_new else (self._link.chains(), self._link.sets())
+        for name, found in set_names.items():
+            if (where := self.ruleset.layout.named(name)) and not sets.is_stored_as(where, found):
+                raise SyncError(f"another program made its {where.keyword} {name}")
+        self._chains.remove_samples(chains, set_names)
         fixed = [Wanted(chain) for chain in self.ruleset.skeleton]
         # The skeleton's sets must exist before their elements do.
-        fixed_sets = tuple({where: None for chain, _ in fixed for where in chain.sets})
-        self._declare([Wanted(fixed[0].chain._replace(sets=fixed_sets))])
+        self._chains.create_sets(fixed)
+        self._handle = self._link.handle()
         if is_new:
             self._fill(list(plans.values()))
-            clients = remembered_clients(self.ruleset.layout, replaced, plans.values())
-            for where in self._chains.created.intersection(clients):
-                self._kernel.commit(list(self._link.put_expiring(where.name, clients[where])))
+            self.adopt_clients(plans.values())
         else:
-            self._edit(plans.values(), filter(None, map(self.ruleset.layout.named, set_names)))
+            self._edit(
+                list(plans.values()), filter(None, map(self.ruleset.layout.named, set_names))
+            )
         self._declare(fixed)
         self._unused = {name for name in (*chains, *set_names) if not self.ruleset.uses(name)}
         if hooked := [name for name in self._unused if chains.get(name)]:
@@ -82,9 +88,15 @@ class Table:
         # Turns name endpoints, so they cannot outlast the plan that they were made for.
         turns = (self._turns.pop(old.key, {}) for old, _ in changes if old)
         edits += [(where, old, {}) for given in turns for where, old in given.values()]
-        self._kernel.commit(self._messages(edits))
+        timeouts = delta.before.elements[self.ruleset.layout.timeouts]
+        self._switch(edits, (new for _, new in changes if new), timeouts)
         self._unused |= released
         self._due -= released
+
+    def adopt_clients(self, plans: Iterable[ServicePlan]) -> None:
+        """Copy the ClientIP clients that other rules have seen more lately than this table has."""
+        pins = adoption.newer_pins(self.ruleset.node.family, plans, own_table=self._name)
+        affinity.write_pins(self.ruleset.layout, self._link, pins)
 
     def catch_up(self, lists: Iterable[CatchUp]) -> None:
         """Write each list of turns, and have its chain count them from the start."""
@@ -113,7 +125,10 @@ class Table:
 
     def skeleton_changed(self) -> bool:
         names = (chain.name for chain in self.ruleset.skeleton)
-        return self._link.flags() != 0 or any(map(self._chains.changed, names))
+        # A saved ruleset that is loaded again has the same chains, but in a new table.
+        if self._link.flags() != 0 or self._link.handle() != self._handle:
+            return True
+        return any(map(self._chains.changed, names))
 
     def audit(self) -> Iterator[str | None]:
         for name, hooked in self._link.chains().items():
@@ -144,7 +159,7 @@ class Table:
                 sent = thread.submit(self._kernel.commit, [*rules, *elements])
             sent.result()
 
-    def _edit(self, plans: Iterable[ServicePlan], found: Iterable[Set]) -> None:
+    def _edit(self, plans: Sequence[ServicePlan], found: Iterable[Set]) -> None:
         wanted = self.ruleset.fill(plans)
         wanted.elements[self.ruleset.layout.same_byte] = skeleton.SAME_BYTES
         self._declare(self._missing(wanted))
@@ -153,8 +168,16 @@ class Table:
             for where in dict.fromkeys((*wanted.elements, *found))
             if not where.expires
         )
-        self._kernel.commit(self._messages(edits))
+        self._switch(edits, plans, self._link.elements(self.ruleset.layout.timeouts.name))
         self._sums = {where: _sum(elements) for where, elements in wanted.elements.items()}
+
+    def _switch(
+        self, edits: Iterable[Edit], plans: Iterable[ServicePlan], timeouts: Elements
+    ) -> None:
+        """Commit the edits, and give remembered clients each timeout that is not in `timeouts`."""
+        ports = [p for p in sticky_ports(plans) if pools.timeout_key(*p) not in timeouts]
+        with affinity.changing_timeouts(self.ruleset.layout, self._link, ports):
+            self._kernel.commit(self._messages(edits))
 
     def _missing(self, fragment: Fragment) -> list[Wanted]:
         written = self._chains.fingerprints

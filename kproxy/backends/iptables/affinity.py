@@ -1,0 +1,45 @@
+"""Reads and writes the ClientIP clients of iptables mode: a `recent` list for each endpoint."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from kproxy.backends.iptables import layout
+from kproxy.backends.iptables.picking import by_source
+from kproxy.backends.iptables.programs import Programs
+from kproxy.backends.iptables.transaction import Transaction
+from kproxy.backends.pins import Pin, Pins, StickyPort
+from kproxy.core.net import Address, Family
+from kproxy.host import recent
+
+# No rule jumps to this chain. It makes lists exist before their Services' rules do, and the next
+# full sync deletes it.
+_HOLDER = f"{layout.PREFIX}ADOPTED-CLIENTS"
+
+
+def read_pins(sticky: StickyPort) -> Iterator[Pin]:
+    for endpoint in sticky.endpoints():
+        ages = recent.ages(layout.affinity_list(*sticky, endpoint))
+        yield from (Pin(age, client, endpoint) for client, age in ages.items())
+
+
+def hold_lists(programs: Programs, family: Family, pins: Pins) -> None:
+    """Create the lists that these pins need, so that they can be filled before a full sync."""
+    used = ((sticky, {pin.endpoint for pin in some}) for sticky, some in pins)
+    names = {
+        layout.affinity_list(*sticky, each) for sticky, endpoints in used for each in endpoints
+    }
+    if not all(map(recent.exists, names)):
+        rules = tuple(f"-m recent --rcheck {by_source(name, family)}" for name in sorted(names))
+        programs.restore([Transaction("nat", {_HOLDER: rules})])
+
+
+def write_pins(pins: Pins) -> None:
+    """Move each client to its endpoint's list. A list takes no time, so the timeout starts anew."""
+    for sticky, some in pins:
+        clients: dict[Address, list[bytes]] = defaultdict(list)
+        for pin in some:
+            clients[pin.endpoint].append(pin.client)
+        moved = {pin.client for pin in some}
+        for endpoint in sticky.endpoints():
+            name = layout.affinity_list(*sticky, endpoint)
+            recent.edit(name, add=clients[endpoint], remove=moved & recent.ages(name).keys())
