@@ -24,7 +24,8 @@ class Health:
     """Answers the health port.
 
     Healthy means that no work has waited `patience` seconds, so idle is healthy.
-    The API server plays no part: a restart would not bring it back.
+    The API server plays no part in that, as a restart would not bring it back. But until the first
+    sync the node may have no rules, so /healthz and /readyz also wait for it.
     """
 
     def __init__(
@@ -45,16 +46,19 @@ class Health:
         match request.path:
             case "/healthz":
                 eligible = self._node_eligible()
-                response = self._report(eligible, nodeEligible=eligible)
+                response = self._report(eligible and self._has_synced(), nodeEligible=eligible)
                 self._metrics.healthz.labels(response.status).inc()
             case "/livez":
                 response = self._report(True)
                 self._metrics.livez.labels(response.status).inc()
             case "/readyz":
-                response = self._report(all(loop.first_sync.is_set() for loop in self._loops))
+                response = self._report(self._has_synced())
             case _:
                 response = NOT_FOUND
         return response
+
+    def _has_synced(self) -> bool:
+        return all(loop.first_sync.is_set() for loop in self._loops)
 
     def _keeps_up(self, loop: SyncLoop) -> bool:
         waited = time.monotonic() - loop.waiting_since if loop.waiting_since else 0

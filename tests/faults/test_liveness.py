@@ -72,9 +72,10 @@ def test_rules_serve_through_an_api_outage_and_a_restart_within_it(cluster):
             proxy.start(*FLAGS)
             logged(proxy.process, "cannot reach the API server")
             wait.eventually(lambda: proxy.health("/livez").status, 200)
-            assert proxy.health("/readyz").status == 503
+            assert [proxy.health(path).status for path in ("/readyz", "/healthz")] == [503, 503]
             stream.lap()
         finally:
             control_plane.start_api_server()
         proxy.wait_ready()
+        assert proxy.health("/healthz").status == 200
         cluster.expect("pod", cluster.service("b1").cluster_ip, {"b1"})
