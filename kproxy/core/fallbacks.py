@@ -7,21 +7,28 @@ from msgspec.structs import replace
 from kproxy.core import limits
 from kproxy.core.balancing import SLOT_LIMIT
 from kproxy.core.least_connections import LIST_LIMIT
-from kproxy.core.net import Protocol
+from kproxy.core.net import Family, Protocol
 from kproxy.core.plan import (
     Algorithm,
     Capabilities,
     Forward,
+    FrontendPlan,
     PortPlan,
+    Refusal,
     ServicePlan,
     Verdict,
     WarningEvent,
 )
 from kproxy.core.services import DEFAULT_AFFINITY_SECONDS
+from kproxy.core.verdicts import closed
 
 
 def within(plan: ServicePlan, capabilities: Capabilities) -> ServicePlan:
     """The plan without what the back end cannot do."""
+    if capabilities.unavailable:
+        family = Family.of(plan.cluster_ip)
+        message = f"its {family} addresses are not served on this node: {capabilities.unavailable}"
+        return _amended(replace(plan, health_check=None), (), "IPFamilyUnavailable", message)
     if not capabilities.sctp and any(port.protocol is Protocol.SCTP for port in plan.ports):
         ports = (port for port in plan.ports if port.protocol is not Protocol.SCTP)
         message = "this kernel lacks xt_sctp, so SCTP ports are not served"
@@ -88,14 +95,38 @@ def without_lists(plan: ServicePlan) -> ServicePlan:
     return _amended(plan, _in_turn(plan), "AlgorithmUnavailable", message)
 
 
-def as_applied(plan: ServicePlan, applied: ServicePlan | None, cause: str) -> ServicePlan:
-    """What the kernel last accepted, at the frontends that are still this Service's."""
-    own = {each.frontend for _, each in plan.frontends()}
-    ports = (
-        replace(port, frontends=tuple(each for each in port.frontends if each.frontend in own))
-        for port in (applied.ports if applied else ())
-    )
-    return _amended(plan, ports, "RulesRefused", f"changes are not applied: {cause}")
+def when_refused(plan: ServicePlan, applied: ServicePlan | None, cause: str) -> list[ServicePlan]:
+    """What may stand in for a plan that the kernel refuses, best first. The last has no rules."""
+    choices = []
+    if any(each.source_ranges for _, each in plan.frontends()):
+        text = f"changes are not applied to its source ranges, which now admit nobody: {cause}"
+        choices.append(_amended(plan, map(_guards_closed, plan.ports), "RulesRefused", text))
+    text = f"changes are not applied: {cause}"
+    if applied and applied.ports:
+        choices.append(_amended(plan, _as_applied(plan, applied), "RulesRefused", text))
+    # A load balancer must not choose a node that has no rules for the Service.
+    unhealthy = plan.health_check and replace(plan.health_check, local_endpoints=0)
+    return [*choices, _amended(replace(plan, health_check=unhealthy), (), "RulesRefused", text)]
+
+
+def _guards_closed(port: PortPlan) -> PortPlan:
+    frontends = (closed(e.frontend, e.kind) if e.source_ranges else e for e in port.frontends)
+    return replace(port, frontends=tuple(frontends))
+
+
+def _as_applied(plan: ServicePlan, applied: ServicePlan) -> Iterable[PortPlan]:
+    """The applied rules of the frontends that the Service still has, behind its current guards."""
+    wanted = {each.frontend: each for _, each in plan.frontends()}
+
+    def guarded(old: FrontendPlan) -> FrontendPlan:
+        new = wanted[old.frontend]
+        if new.outside is Refusal.SOURCE_RANGE:
+            return new
+        return replace(old, source_ranges=new.source_ranges)
+
+    for port in applied.ports:
+        kept = (guarded(each) for each in port.frontends if each.frontend in wanted)
+        yield replace(port, frontends=tuple(kept))
 
 
 def _uses(plan: ServicePlan, algorithm: Algorithm) -> bool:

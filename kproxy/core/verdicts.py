@@ -62,6 +62,12 @@ def plan_service(
     )
 
 
+def closed(frontend: Frontend, kind: FrontendKind) -> FrontendPlan:
+    """A frontend whose source ranges cannot be written, and which therefore admits nobody."""
+    shut_out = Refusal.SOURCE_RANGE
+    return FrontendPlan(frontend, kind, shut_out, shut_out, shut_out)
+
+
 def has_weights(service: ServiceInfo, slices: Slices) -> bool:
     for info in slices:
         if info.endpoints and isinstance(info.endpoints[0], WeightedEndpoint):

@@ -123,5 +123,6 @@ def _probe_backends(
         raise failures[Family.IPV4]
     for family, failure in failures.items():
         log.info("not serving %s: %s", family, failure)
-        backends[family] = UnavailableBackend(family, str(failure))
+        backends[family] = unavailable = UnavailableBackend(str(failure))
+        capabilities[family] = unavailable.capabilities
     return backends, capabilities

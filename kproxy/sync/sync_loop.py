@@ -145,11 +145,12 @@ class SyncLoop:
                 log.warning(text, after.key, self.family, ", ".join(ports), ending)
 
     async def _failed(self, failed: Failed, started: float) -> None:
-        ended, service = time.monotonic(), failed.error.service
-        named = f" (Service {service})" if failed.isolated else ""
+        ended, keys = time.monotonic(), failed.set_aside
+        more = f" and {len(keys) - 1} more" if keys[1:] else ""
+        named = f" (Service {keys[0]}{more})" if keys else ""
         log.error("%s sync failed%s: %s", self.family, named, failed.error)
         self._metrics.failed(ended - started, partial=not failed.full)
-        self._pacer.failed(ended, progressed=failed.isolated)
+        self._pacer.failed(ended, progressed=bool(keys))
         self._wanted.set()
         # Under churn a sync trips over a flush before the next poll can see it.
         if failed.flushed:
@@ -175,8 +176,9 @@ class SyncLoop:
                 if difference:
                     await self._repair("edit", difference)
                     break
-            if await self._worker.run(self._reconciler.retry_refused):
-                self.request()
+            async for accepted in self._worker.each(self._reconciler.retry_refused()):
+                if accepted:
+                    self.request()
 
     async def _repair(self, cause: str, difference: str) -> None:
         # The poll and the audit can both find one change, and it needs one repair.

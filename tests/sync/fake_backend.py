@@ -13,6 +13,8 @@ class FakeBackend:
         self.broken = False
         # Says which plans the kernel refuses.
         self.refuses = lambda plan: False
+        # Legacy iptables does not say which rule it refuses.
+        self.names_service = True
         self.is_flushed = False
         self.edit = None
         self.removals = 0
@@ -35,6 +37,9 @@ class FakeBackend:
             if after:
                 self.plans[after.key] = after
 
+    def rehearse(self, node, plans):
+        self._check(plans)
+
     def flushed(self):
         return self.is_flushed
 
@@ -51,10 +56,13 @@ class FakeBackend:
 
     def _write(self, kind, plans):
         self.writes.append(kind)
+        self._check(plans)
+
+    def _check(self, plans):
         if self.broken:
             raise SyncError("out of memory")
         for plan in filter(self.refuses, plans):
-            raise SyncError("bad rule", plan.key)
+            raise SyncError("bad rule", plan.key if self.names_service else None)
 
 
 def _frontends(plans):

@@ -3,11 +3,13 @@
 from unittest.mock import Mock
 
 import pytest
+from msgspec.structs import replace
 
 from kproxy.backends.base import SyncError
+from kproxy.core import fallbacks
 from kproxy.core.net import Family
 from kproxy.core.objects import Key, Service, ServiceCIDR
-from kproxy.core.plan import Synced
+from kproxy.core.plan import HealthCheck, Refusal, Synced
 from kproxy.sync.reconciler import Failed, Reconciler
 from tests.histories import History, make
 from tests.objects import Objects
@@ -76,14 +78,73 @@ def test_a_refused_service_keeps_its_rules_and_costs_no_full_sync(node):
 
     node.set_endpoints("b", "10.244.0.4")
     assert node.settle() == ["partial"]
-    assert node.reconciler.retry_refused()
-    assert node.settle() == ["partial", "partial"]
+    assert list(node.reconciler.retry_refused()) == [False]
     assert node.reconciler.refused_services == 1
 
     node.set_endpoints("a", "10.244.0.5")
     assert node.settle() == ["partial"]
     assert (node.serves("a"), node.reconciler.refused_services) == ({"10.244.0.5"}, 0)
-    assert not node.reconciler.retry_refused()
+    assert list(node.reconciler.retry_refused()) == []
+
+
+@pytest.mark.parametrize("names_service", [True, False])
+@pytest.mark.parametrize("running", [True, False])
+def test_many_refused_services_cost_one_failed_write_and_return_together(running, names_service):
+    node, bad = Node(), [f"s{number}" for number in range(10, 130, 3)]
+    node.backend.names_service = names_service
+    for number in range(10, 130):
+        node.add(f"s{number}", number)
+    if running:
+        node.settle()
+    for name in bad:
+        node.set_endpoints(name, BAD)
+    node.set_endpoints("a", "10.244.0.3")
+    first, second = running, running and names_service
+    assert node.settle() == ["partial" if each else "full" for each in (first, second)]
+    assert (node.reconciler.refused_services, node.serves("a")) == (40, {"10.244.0.3"})
+    assert {len(node.serves(name)) for name in bad} == {2 if running else 0}
+
+    node.set_endpoints(bad[0], BAD, "10.244.0.4")
+    assert not any([*node.reconciler.retry_refused()])
+    assert node.settle() == ["partial"]
+    node.backend.refuses = lambda _: False
+    assert all([*node.reconciler.retry_refused()])
+    assert node.settle() == ["partial"]
+    assert all(BAD in node.serves(name) for name in bad)
+
+
+def balance(node, *ranges):
+    spec = {"clusterIP": "10.96.0.1", "ports": [{"port": 80}], "loadBalancerSourceRanges": ranges}
+    status = {"loadBalancer": {"ingress": [{"ip": "198.19.0.1"}]}}
+    node.tracker.update(make(Service, "a", spec=spec, status=status))
+
+
+def test_a_refused_guard_closes_only_what_it_guards(node):
+    balance(node)
+    node.settle()
+    node.backend.refuses = lambda plan: any(each.source_ranges for _, each in plan.frontends())
+    balance(node, "192.0.2.0/24")
+    node.set_endpoints("a", "10.244.0.3")
+    node.settle()
+    [(_, _), (_, balanced)] = node.backend.plans[Key("ns", "a")].frontends()
+    assert (node.serves("a"), balanced.outside) == ({"10.244.0.3"}, Refusal.SOURCE_RANGE)
+
+
+def test_a_service_that_keeps_its_old_endpoints_gets_its_new_guard(node):
+    balance(node)
+    node.settle()
+    balance(node, "192.0.2.0/24")
+    node.set_endpoints("a", BAD)
+    node.settle()
+    [(_, _), (_, balanced)] = node.backend.plans[Key("ns", "a")].frontends()
+    assert [str(cidr) for cidr in balanced.source_ranges] == ["192.0.2.0/24"]
+    assert node.serves("a") == {"10.244.0.1", "10.244.0.2"}
+
+
+def test_a_refused_service_with_no_rules_fails_its_health_check(node):
+    plan = replace(node.backend.plans[Key("ns", "a")], health_check=HealthCheck(31000, 2))
+    [fallback] = fallbacks.when_refused(plan, None, "bad rule")
+    assert fallback.health_check == HealthCheck(31000, 0)
 
 
 def test_a_refused_service_does_not_keep_a_frontend_that_it_gave_up(node):
@@ -99,7 +160,7 @@ def test_a_refused_service_does_not_keep_a_frontend_that_it_gave_up(node):
 def test_a_refused_full_sync_is_followed_by_another_even_if_the_node_changes_back(node):
     node.tracker.update(make(ServiceCIDR, "main", spec={"cidrs": ["10.96.0.0/16"]}))
     node.set_endpoints("a", BAD)
-    assert node.sync().isolated
+    assert node.sync().set_aside
     node.tracker.delete(ServiceCIDR, make(ServiceCIDR, "main").key)
     assert node.settle() == ["full"]
 
@@ -114,14 +175,14 @@ def test_a_kernel_that_cannot_be_read_is_logged_and_not_repaired(node, caplog):
 def test_a_service_whose_old_rules_are_refused_too_gets_none(node):
     node.backend.refuses = lambda plan: plan.key.name == "a" and plan.ports
     node.reconciler.invalidate()
-    assert node.settle() == ["full"] * 3
+    assert node.settle() == ["full"] * 2
     assert (node.serves("a"), len(node.serves("b"))) == (set(), 2)
 
 
 def test_blaming_a_service_that_has_no_rules_left_is_no_progress(node):
     node.backend.refuses = lambda plan: plan.key.name == "a"
     node.set_endpoints("a", "10.244.0.3")
-    assert [node.sync().isolated for _ in range(4)] == [True, True, False, False]
+    assert [bool(node.sync().set_aside) for _ in range(3)] == [True, False, False]
 
 
 def test_after_an_unexplained_failure_no_change_is_lost(node):
@@ -138,7 +199,7 @@ def test_a_sync_that_trips_over_a_flush_blames_no_service(node):
     node.backend.flush()
     node.set_endpoints("a", "10.244.0.3")
     failed = node.sync()
-    assert (failed.flushed, failed.isolated) == (True, False)
+    assert (failed.flushed, failed.set_aside) == (True, ())
     assert node.settle() == ["full"]
     assert node.serves("a") == {"10.244.0.3"}
 
@@ -165,7 +226,7 @@ def test_whatever_fails_on_the_way_the_kernel_and_the_listeners_end_up_right():
             if faulty and rng.random() < 0.05:
                 backend.flush()
             if not faulty:
-                reconciler.retry_refused()
+                list(reconciler.retry_refused())
                 if reconciler.flushed():
                     reconciler.invalidate()
             result = reconciler.sync(history.batch())

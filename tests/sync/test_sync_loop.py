@@ -158,10 +158,12 @@ def test_each_trigger_time_is_measured_once(daemon):
 def test_a_refused_service_is_tried_again_each_period_with_no_full_sync(daemon):
     @daemon.play
     async def _():
-        daemon.backend.refuses = lambda plan: not plan.warnings
+        tried = []
+        daemon.backend.refuses = lambda plan: not plan.warnings and not tried.append(plan)
         daemon.change("10.244.0.3")
-        await eventually(lambda: daemon.metric(FAILURES) >= 3, True)
-        assert daemon.metric("kproxy_services_set_aside") == 1
+        await eventually(lambda: len(tried) >= 3, True)
+        await eventually(lambda: daemon.metric("kproxy_services_set_aside"), 1)
+        assert daemon.metric(FAILURES) == 1
         daemon.backend.refuses = lambda _: False
         await eventually(lambda: daemon.metric("kproxy_services_set_aside"), 0)
 
