@@ -55,6 +55,15 @@ spec:
             summary: The kernel on {{ $labels.instance }} refuses the rules of some Services.
             runbook_url: docs/troubleshooting.md#kproxyservicessetaside
 
+        # Every node serves the same part of such a Service, so one alert stands for all of them.
+        - alert: KproxyServicesOverLimit
+          expr: max by (ip_family) (kproxy_services_over_limit{job="kproxy"}) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: Some {{ $labels.ip_family }} Services are past a size limit, and served only in part.
+            runbook_url: docs/troubleshooting.md#kproxyservicesoverlimit
+
         # On a quiet cluster this metric rises to about 50 between the renewals of a watch.
         - alert: KproxyApiServerLost
           expr: max by (instance) (kproxy_api_staleness_seconds{job="kproxy"}) > 180

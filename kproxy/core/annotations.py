@@ -1,21 +1,33 @@
-"""The values of the annotations for weights and port ranges. A parser's ValueError says why not."""
+"""kproxy's annotations. A mistake in one costs only the entry that has it, and gives a warning."""
 
 import re
-from collections.abc import Iterator
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from typing import NamedTuple, TypeVar
 
+from kproxy.core import limits
 from kproxy.core.net import Protocol, is_port
+from kproxy.core.plan import Algorithm, WarningEvent
 
-WEIGHT = "kproxy/weight"
+ALGORITHM = "kproxy/algorithm"
+ENDPOINT_HEALTH = "kproxy/endpoint-health"
 LOCALITY_WEIGHTS = "kproxy/locality-weights"
 PORT_RANGES = "kproxy/port-ranges"
+WEIGHT = "kproxy/weight"
+_BELONGS_ON = {
+    **dict.fromkeys((ALGORITHM, ENDPOINT_HEALTH, LOCALITY_WEIGHTS, PORT_RANGES), "a Service"),
+    WEIGHT: "an EndpointSlice",
+}
 
 MAX_WEIGHT = 1000
 MAX_PORT_RANGES = 16
-_MAX_LENGTH = 1024
+_MAX_ENTRIES = 256
 
-_RANGE = re.compile(r"([A-Za-z]+)\s*:\s*([0-9]+)(?:\s*-\s*([0-9]+))?")
+_MEANT_FOR_US = re.compile(r"k-?proxy[/._-]", re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)")
+_RANGE = re.compile(r"([A-Za-z]+)\s*:\s*([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
+
+_T = TypeVar("_T")
 
 
 class LocalityWeights(NamedTuple):
@@ -37,53 +49,130 @@ class PortRange(NamedTuple):
         return f"{self.protocol}:{self.first}-{self.last}"
 
 
-def parse_weight(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,9}", text.strip()) or int(text.strip()) > MAX_WEIGHT:
-        raise ValueError(f"{text!r:.40} is not a whole number from 0 to {MAX_WEIGHT}")
-    return int(text.strip())
+class Annotations:
+    """Reads the annotations of a Service, or of the named slice, and adds to `warnings`."""
+
+    def __init__(
+        self, values: Mapping[str, str], warnings: list[WarningEvent], slice_name: str = ""
+    ) -> None:
+        self._values, self._warnings, self._slice_name = values, warnings, slice_name
+        if ours := [name for name in values if _MEANT_FOR_US.match(name)]:
+            self._check_names(sorted(ours)[: limits.WARNINGS])
+
+    def algorithm(self, default: Algorithm) -> Algorithm:
+        text = self._values.get(ALGORITHM)
+        try:
+            return default if text is None else Algorithm(text.strip().lower())
+        except ValueError:
+            message = (
+                f"annotation {ALGORITHM} is {text!r:.80}; "
+                f"use one of {', '.join(Algorithm)}. Using {default}"
+            )
+            self._warnings.append(WarningEvent("InvalidAlgorithm", message))
+            return default
+
+    def health_checked(self) -> bool:
+        text = self._values.get(ENDPOINT_HEALTH)
+        if text is not None and text.strip().lower() != "off":
+            self._warn(ENDPOINT_HEALTH, f'{text!r:.80} is not "off"; skipping it')
+            return True
+        return text is None
+
+    def weight(self) -> int | None:
+        if WEIGHT not in self._values:
+            return None
+        try:
+            return self._weight(WEIGHT, self._values[WEIGHT])
+        except ValueError as error:
+            self._warn(WEIGHT, f"{error}; skipping it")
+            return None
+
+    def locality_weights(self) -> LocalityWeights | None:
+        """A place that is left out weighs as much as the next wider one, and `other` weighs 1."""
+        if LOCALITY_WEIGHTS not in self._values:
+            return None
+        given: dict[str, int] = {}
+        for place, weight in self._entries(LOCALITY_WEIGHTS, self._place):
+            if given.setdefault(place, weight) != weight:
+                self._warn(LOCALITY_WEIGHTS, f"{place} is given twice; using {given[place]}")
+        other = given.get("other", 1)
+        zone = given.get("zone", other)
+        return LocalityWeights(given.get("node", zone), zone, other)
+
+    def port_ranges(self) -> tuple[PortRange, ...]:
+        """In order. Ranges that overlap are joined, and those past the limit are left out."""
+        if PORT_RANGES not in self._values:
+            return ()
+        ranges: tuple[PortRange, ...] = ()
+        for each in self._entries(PORT_RANGES, _port_range):
+            if len(joined := _joined((*ranges, each))) <= MAX_PORT_RANGES:
+                ranges = joined
+            else:
+                message = f"{each} is not served: a Service may have {MAX_PORT_RANGES} port ranges"
+                self._warnings.append(limits.exceeded(message))
+        return ranges
+
+    def _check_names(self, names: Iterable[str]) -> None:
+        kind = "an EndpointSlice" if self._slice_name else "a Service"
+        for name in names:
+            if name not in _BELONGS_ON:
+                [nearest] = get_close_matches(name.lower()[:80], _BELONGS_ON, n=1, cutoff=0)
+                self._warn(f"{name!r:.80}", f"it is unknown; the nearest is {nearest}")
+            elif _BELONGS_ON[name] != kind:
+                self._warn(name, f"it has an effect only on {_BELONGS_ON[name]}")
+
+    def _entries(self, name: str, parse: Callable[[str], _T]) -> Iterator[_T]:
+        entries = [entry for entry in map(str.strip, self._values[name].split(",")) if entry]
+        if len(entries) > _MAX_ENTRIES:
+            self._warn(name, f"it has over {_MAX_ENTRIES} entries; skipping the rest")
+        for entry in entries[:_MAX_ENTRIES]:
+            try:
+                yield parse(entry)
+            except ValueError as error:
+                self._warn(name, f"{error}; skipping that entry")
+
+    def _place(self, entry: str) -> tuple[str, int]:
+        place, equals, weight = (part.strip() for part in entry.lower().partition("="))
+        if not equals or place not in LocalityWeights._fields:
+            raise ValueError(f"{entry!r:.40} is not node=N, zone=N or other=N")
+        return place, self._weight(LOCALITY_WEIGHTS, weight)
+
+    def _weight(self, name: str, text: str) -> int:
+        """The nearest weight to a number. Only a number that is 0 or less drains an endpoint."""
+        problem = f"{text!r:.40} is not a whole number from 0 to {MAX_WEIGHT}"
+        if not _NUMBER.fullmatch(text.strip()):
+            raise ValueError(problem)
+        number = float(text.strip())
+        weight = round(min(max(number, 1), MAX_WEIGHT)) if number > 0 else 0
+        if weight != number:
+            self._warn(name, f"{problem}; using {weight}")
+        return weight
+
+    def _warn(self, name: str, problem: str) -> None:
+        owner = f" of {self._slice_name}" if self._slice_name else ""
+        self._warnings.append(WarningEvent("InvalidValue", f"annotation {name}{owner}: {problem}"))
 
 
-def parse_locality_weights(text: str) -> LocalityWeights:
-    """A place that is left out weighs as much as the next wider one, and `other` weighs 1."""
-    given: dict[str, int] = {}
-    for item in _items(text):
-        name, equals, weight = (part.strip() for part in item.partition("="))
-        if not equals or name not in LocalityWeights._fields:
-            raise ValueError(f"{item!r:.40} is not node=N, zone=N or other=N")
-        if name in given:
-            raise ValueError(f"{name} is given twice")
-        given[name] = parse_weight(weight)
-    other = given.get("other", 1)
-    zone = given.get("zone", other)
-    return LocalityWeights(given.get("node", zone), zone, other)
-
-
-def parse_port_ranges(text: str) -> tuple[PortRange, ...]:
-    ranges = sorted(map(_port_range, _items(text)))
-    if len(ranges) > MAX_PORT_RANGES:
-        raise ValueError(f"it has {len(ranges)} ranges, and the limit is {MAX_PORT_RANGES}")
-    for low, high in pairwise(ranges):
-        if low.protocol is high.protocol and high.first <= low.last:
-            raise ValueError(f"{low} overlaps {high}")
-    return tuple(ranges)
-
-
-def _port_range(item: str) -> PortRange:
-    match = _RANGE.fullmatch(item)
+def _port_range(entry: str) -> PortRange:
+    match = _RANGE.fullmatch(entry)
     if not match:
-        raise ValueError(f"{item!r:.40} is not a range such as udp:10000-20000")
+        raise ValueError(f"{entry!r:.40} is not a range such as udp:10000-20000")
     protocol = Protocol.__members__.get(match[1].upper())
     first, last = int(match[2]), int(match[3] or match[2])
     if protocol is None:
-        raise ValueError(f"the protocol of {item!r:.40} is not tcp, udp or sctp")
+        raise ValueError(f"the protocol of {entry!r:.40} is not tcp, udp or sctp")
     if not (is_port(first) and is_port(last)):
-        raise ValueError(f"{item!r:.40} has a port that is not from 1 to 65535")
+        raise ValueError(f"{entry!r:.40} has a port that is not from 1 to 65535")
     if last < first:
-        raise ValueError(f"{item!r:.40} ends before it starts")
+        raise ValueError(f"{entry!r:.40} ends before it starts")
     return PortRange(protocol, first, last)
 
 
-def _items(text: str) -> Iterator[str]:
-    if len(text) > _MAX_LENGTH:
-        raise ValueError(f"it is longer than {_MAX_LENGTH} characters")
-    return filter(None, map(str.strip, text.split(",")))
+def _joined(ranges: Iterable[PortRange]) -> tuple[PortRange, ...]:
+    joined: list[PortRange] = []
+    for each in sorted(ranges):
+        if joined and joined[-1].protocol is each.protocol and each.first <= joined[-1].last:
+            joined[-1] = joined[-1]._replace(last=max(joined[-1].last, each.last))
+        else:
+            joined.append(each)
+    return tuple(joined)

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 
 from kproxy.core.net import Address
 from kproxy.core.objects import Key
-from kproxy.core.plan import Algorithm, Pool, PortPlan, ServicePlan
+from kproxy.core.plan import Algorithm, Capabilities, Pool, PortPlan, ServicePlan
 
 # How many slots consistent hashing and weights may use on one node, for each IP family.
 SLOT_LIMIT = 250_000
@@ -46,15 +46,23 @@ def stored_once(port: PortPlan, slot_count: int) -> bool:
     return is_large or bool(port.affinity_seconds)
 
 
-def slots_needed(plan: ServicePlan) -> int:
+def slots_needed(plan: ServicePlan, capabilities: Capabilities) -> int:
     """What a Service asks of the `SlotBudget`. Weights get a slot for each endpoint free."""
     needed = 0
     for port in plan.ports:
-        for pool in (pool for frontend in port.frontends for pool in frontend.pools):
+        used = [pool for frontend in port.frontends for pool in frontend.pools]
+        for pool in {pool.policy: pool for pool in used}.values():
+            size = free = 0
             if _uses_maglev(port):
-                needed += _table_size(len(pool.endpoints))
+                size = _table_size(len(pool.endpoints))
             elif weights := pool.weights_in_use():
-                needed += _weighted_size(weights) - len(weights)
+                size, free = _weighted_size(weights), len(weights)
+            # In iptables mode each frontend rotates through rules of its own.
+            is_copied = capabilities.turns_in_lists and port.algorithm.rotates
+            if stored_once(port, size) and not is_copied:
+                needed += size - free
+            else:
+                needed += (size - free) * sum(each.policy is pool.policy for each in used)
     return needed
 
 

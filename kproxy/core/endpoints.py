@@ -9,7 +9,8 @@ from typing import TypeAlias
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from kproxy.core import annotations, objects
+from kproxy.core import objects
+from kproxy.core.annotations import Annotations
 from kproxy.core.net import PROTOCOLS, Family, Protocol, is_port, parse_ip
 from kproxy.core.objects import EndpointSlice, Key
 from kproxy.core.plan import WarningEvent
@@ -72,7 +73,7 @@ def _slice_info(endpoint_slice: EndpointSlice, family: Family) -> SliceInfo:
         if port.name is not None and port.port and is_port(port.port) and port.protocol in PROTOCOLS
     )
     endpoints: list[Endpoint] = []
-    warnings = []
+    warnings: list[WarningEvent] = []
     for entry in endpoint_slice.endpoints or ():
         if not entry.addresses:
             continue
@@ -97,13 +98,9 @@ def _slice_info(endpoint_slice: EndpointSlice, family: Family) -> SliceInfo:
                 intern(entry.zone),
             )
         )
-    if (text := endpoint_slice.metadata.annotations.get(annotations.WEIGHT)) is not None:
-        try:
-            weight = annotations.parse_weight(text)
-            endpoints = [WeightedEndpoint(**asdict(each), weight=weight) for each in endpoints]
-        except ValueError as error:
-            message = f"skipping annotation {annotations.WEIGHT} of {name}: {error}"
-            warnings.append(WarningEvent("InvalidValue", message))
+    weight = Annotations(endpoint_slice.metadata.annotations, warnings, name).weight()
+    if weight is not None:
+        endpoints = [WeightedEndpoint(**asdict(each), weight=weight) for each in endpoints]
     return SliceInfo(name, ports, tuple(endpoints), tuple(warnings))
 
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from kproxy.core import limits
 from kproxy.core.balancing import SLOT_LIMIT
+from kproxy.core.guards import closed
 from kproxy.core.least_connections import LIST_LIMIT
 from kproxy.core.net import Family, Protocol
 from kproxy.core.plan import (
@@ -13,6 +14,7 @@ from kproxy.core.plan import (
     Capabilities,
     Forward,
     FrontendPlan,
+    Pool,
     PortPlan,
     Refusal,
     ServicePlan,
@@ -20,7 +22,6 @@ from kproxy.core.plan import (
     WarningEvent,
 )
 from kproxy.core.services import DEFAULT_AFFINITY_SECONDS
-from kproxy.core.verdicts import closed
 
 
 def within(plan: ServicePlan, capabilities: Capabilities) -> ServicePlan:
@@ -52,23 +53,37 @@ def within(plan: ServicePlan, capabilities: Capabilities) -> ServicePlan:
     return plan
 
 
-def within_recent_lists(plan: ServicePlan, default: Algorithm) -> ServicePlan:
-    """The plan without affinity or a rotation, if those take iptables too many lists."""
-    lists = 0
-    for port in plan.ports:
-        # Where round robin is the default, it only counts packets.
-        rotates = port.algorithm.rotates and default is not Algorithm.ROUND_ROBIN
-        if rotates or port.affinity_seconds:
-            sizes = [len(pool.whole().endpoints) for each in port.frontends for pool in each.pools]
-            lists += sum(sizes) * rotates + max(sizes, default=0) * bool(port.affinity_seconds)
-    if lists <= limits.RECENT_LISTS:
+def within_rotations(plan: ServicePlan, capabilities: Capabilities) -> ServicePlan:
+    """The plan without an algorithm whose work for each endpoint of each frontend is too much."""
+    if _rotated_endpoints(plan) <= limits.TARGETS:
         return plan
-    ports = (replace(port, algorithm=Algorithm.RANDOM, affinity_seconds=0) for port in plan.ports)
-    message = (
-        f"served at random, without affinity: it needs {lists:,} recent lists, "
-        f"and the limit in iptables mode is {limits.RECENT_LISTS:,}"
+    limit = f"is for at most {limits.TARGETS:,} endpoints over all frontends"
+    if capabilities.turns_in_lists:
+        message = f"served at random: a rotation in iptables mode {limit}"
+        return _amended(plan, _at_random(plan, 0), limits.REASON, message)
+    if _uses(plan, Algorithm.LEAST_CONNECTIONS):
+        message = f"using round-robin: least-connections {limit}"
+        return _amended(plan, _in_turn(plan), limits.REASON, message)
+    return plan
+
+
+def within_recent_lists(plan: ServicePlan, default: Algorithm) -> ServicePlan:
+    """The plan without its rotation, or its affinity, if those take iptables too many lists."""
+    lists = sum(
+        max((_size(pool) for each in port.frontends for pool in each.pools), default=0)
+        for port in plan.ports
+        if port.affinity_seconds
     )
-    return _amended(plan, ports, "LimitExceeded", message)
+    limit = f"iptables mode gives a Service {limits.RECENT_LISTS:,} recent lists"
+    if lists > limits.RECENT_LISTS:
+        lists, ports = 0, (replace(port, affinity_seconds=0) for port in plan.ports)
+        plan = _amended(plan, ports, limits.REASON, f"served without ClientIP affinity: {limit}")
+    # Where round robin is the default, it only counts packets.
+    if default is not Algorithm.ROUND_ROBIN:
+        lists += _rotated_endpoints(plan)
+    if lists > limits.RECENT_LISTS:
+        return _amended(plan, _at_random(plan, 0), limits.REASON, f"served at random: {limit}")
+    return plan
 
 
 def without_slots(plan: ServicePlan, default: Algorithm) -> ServicePlan:
@@ -110,7 +125,7 @@ def when_refused(plan: ServicePlan, applied: ServicePlan | None, cause: str) -> 
 
 
 def _guards_closed(port: PortPlan) -> PortPlan:
-    frontends = (closed(e.frontend, e.kind) if e.source_ranges else e for e in port.frontends)
+    frontends = (closed(each) if each.source_ranges else each for each in port.frontends)
     return replace(port, frontends=tuple(frontends))
 
 
@@ -127,6 +142,15 @@ def _as_applied(plan: ServicePlan, applied: ServicePlan) -> Iterable[PortPlan]:
     for port in applied.ports:
         kept = (guarded(each) for each in port.frontends if each.frontend in wanted)
         yield replace(port, frontends=tuple(kept))
+
+
+def _size(pool: Pool) -> int:
+    return len(pool.endpoints) + len(pool.ejected)
+
+
+def _rotated_endpoints(plan: ServicePlan) -> int:
+    rotating = (port for port in plan.ports if port.algorithm.rotates)
+    return sum(_size(pool) for port in rotating for each in port.frontends for pool in each.pools)
 
 
 def _uses(plan: ServicePlan, algorithm: Algorithm) -> bool:

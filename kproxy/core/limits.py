@@ -1,4 +1,4 @@
-"""How large one Service may be.
+"""How large one Service may be. Past a limit, the part that fits is still served.
 
 Whoever may create a Service gives work to every node. That work is linear in each of these counts,
 so they bound how long one Service can hold up the others. Each is well above real use.
@@ -11,13 +11,18 @@ PORTS = 20_000
 # Each has a chain, and the kernel walks the other chains of a map to add one.
 PORTS_WITH_AFFINITY = 5_000
 ADDRESSES = 1_000
+FRONTENDS = 50_000
 SOURCE_RANGES = 10_000
 SLICES = 5_000
+# The ports that all its slices list.
+LISTED_PORTS = 400_000
 ENDPOINTS = 100_000
-# Products of those.
-FRONTENDS = 50_000
+# Source ranges and endpoints, each counted as often as the rules hold it.
 GUARDS = 100_000
 TARGETS = 500_000
+# A list that frontends share is written once, but a sync still compares it for each of them.
+# This many such comparisons count as one write.
+COMPARISONS_PER_WRITE = 100
 # iptables keeps affinity and rotations in a `recent` list for each endpoint, and walks all lists to
 # find one. That is quadratic, so a Service with more is served without them.
 RECENT_LISTS = 10_000
@@ -26,46 +31,9 @@ RANGE_CLAIMS = 256
 # Warnings about one Service. Each becomes a line in the log, and an Event.
 WARNINGS = 20
 
-
-def of_service(
-    *,
-    ports: int,
-    sticky: bool,
-    rotates: bool,
-    addresses: int,
-    frontends: int,
-    source_ranges: int,
-    guarded: int,
-) -> WarningEvent | None:
-    """Why a Service is too large, if it is. `guarded` counts its load balancers' frontends."""
-    return _first_excess(
-        (ports, PORTS, "ports"),
-        (ports * sticky, PORTS_WITH_AFFINITY, "ports with ClientIP affinity"),
-        # A rotation has a chain for each frontend.
-        (frontends * sticky * rotates, PORTS_WITH_AFFINITY, "frontends in rotation with affinity"),
-        (addresses, ADDRESSES, "external and load balancer IPs"),
-        (frontends, FRONTENDS, "frontends"),
-        (source_ranges, SOURCE_RANGES, "source ranges"),
-        (source_ranges * guarded, GUARDS, "source ranges times load balancer frontends"),
-    )
+REASON = "LimitExceeded"
 
 
-def of_slices(*, slices: int, ports: int, endpoints: int, targets: int) -> WarningEvent | None:
-    """Why a Service's slices are too large, if they are.
-
-    `ports` counts those of every slice, and `targets` each endpoint for each frontend that has it.
-    """
-    return _first_excess(
-        (slices, SLICES, "EndpointSlices"),
-        (ports, TARGETS, "ports in its EndpointSlices together"),
-        (endpoints, ENDPOINTS, "endpoints"),
-        (targets, TARGETS, "endpoints times their frontends"),
-    )
-
-
-def _first_excess(*counts: tuple[int, int, str]) -> WarningEvent | None:
-    for count, limit, what in counts:
-        if count > limit:
-            message = f"not served: it has {count:,} {what}, and the limit is {limit:,}"
-            return WarningEvent("LimitExceeded", message)
-    return None
+def exceeded(message: str) -> WarningEvent:
+    """The warning that says what a limit has cost a Service."""
+    return WarningEvent(REASON, message)

@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from msgspec.structs import replace
 
-from kproxy.core import ejection, fallbacks, limits, verdicts
+from kproxy.core import ejection, fallbacks, trimming, verdicts
 from kproxy.core.balancing import SLOT_LIMIT, SlotBudget, slots_needed
 from kproxy.core.claims import Claims
 from kproxy.core.cluster import Batch
@@ -102,30 +102,24 @@ class Planner:
             self._budget.request(key, "", 0)
             self._lists.request(key, "", 0)
             return None
-        slices = self._slices.get(key, ())
-        ports = endpoints = targets = 0
-        for info in slices:
-            ports, endpoints = ports + len(info.ports), endpoints + len(info.endpoints)
-            targets += len(info.endpoints) * (len(info.ports) + len(service.port_ranges))
-        if excess := limits.of_slices(
-            slices=len(slices),
-            ports=ports,
-            endpoints=endpoints,
-            targets=targets * service.frontends_per_port(),
-        ):
-            service, slices, endpoints = service.refused(excess), (), 0
+        slices, warnings = trimming.within_limits(service, self._slices.get(key, ()))
+        if warnings:
+            service = replace(service, warnings=(*service.warnings, *warnings))
         kept = self._merged.pop(key, None)
         merged = kept.changed_to(slices) if kept and slices else MergedSlices(slices, node)
-        if endpoints >= KEEP_MERGED_FROM:
+        if sum([len(info.endpoints) for info in slices]) >= KEEP_MERGED_FROM:
             self._merged[key] = merged
         plan = verdicts.plan_service(key, service, merged, node, self._claims, self._health)
         plan = fallbacks.within(plan, node.capabilities)
+        if service.algorithm.rotates:
+            plan = fallbacks.within_rotations(plan, node.capabilities)
         if node.capabilities.turns_in_lists:
             plan = fallbacks.within_recent_lists(plan, node.default_algorithm)
         plain = service.algorithm is not Algorithm.CONSISTENT_HASH and not verdicts.has_weights(
             service, slices
         )
-        self._budget.request(key, service.created, 0 if plain else slots_needed(plan))
+        slots = 0 if plain else slots_needed(plan, node.capabilities)
+        self._budget.request(key, service.created, slots)
         if node.capabilities.turns_in_lists:
             self._lists.request(key, service.created, lists_needed(plan))
         return plan

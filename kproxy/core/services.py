@@ -7,14 +7,12 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kproxy.core import annotations, limits, objects
-from kproxy.core.annotations import LocalityWeights, PortRange
+from kproxy.core import limits, objects
+from kproxy.core.annotations import Annotations, LocalityWeights, PortRange
 from kproxy.core.net import PROTOCOLS, Cidr, Family, Protocol, is_port, parse_ip, ranges_of
 from kproxy.core.objects import Key, Service
 from kproxy.core.plan import Algorithm, TrafficPolicy, WarningEvent
 
-ALGORITHM_ANNOTATION = "kproxy/algorithm"
-HEALTH_ANNOTATION = "kproxy/endpoint-health"
 DEFAULT_AFFINITY_SECONDS = 10800
 _MAX_AFFINITY_SECONDS = 86400
 
@@ -61,10 +59,6 @@ class ServiceInfo(Struct, frozen=True, kw_only=True, gc=False):
         """How many frontends a port has, on average and rounded up."""
         return math.ceil(self.count_frontends() / (len(self.ports) + len(self.port_ranges) or 1))
 
-    def refused(self, why: WarningEvent) -> "ServiceInfo":
-        """The same Service with nothing to serve."""
-        return replace(self, ports=(), port_ranges=(), health_check_node_port=0, warnings=(why,))
-
 
 def why_unproxied(service: Service) -> str | None:
     """Why a Service gets no rules in any family, or None if it does get them."""
@@ -88,46 +82,56 @@ def service_info(service: Service, family: Family, default: Algorithm) -> Servic
     if (":" not in "".join(texts) and family is Family.IPV6) or why_unproxied(service):
         return None
     read = _Reader(family)
-    cluster_ips = read.ips("clusterIP", texts)
+    cluster_ips = read.ips("clusterIP", texts, len(texts))
     if not cluster_ips:
         return None
-    ingress = service.status.load_balancer.ingress
+    annotations = Annotations(service.metadata.annotations, read.warnings)
+    ports, port_ranges = read.ports(spec.ports), annotations.port_ranges()
+    room = _room_for_addresses(ports, port_ranges)
+    ingress = [i.ip for i in service.status.load_balancer.ingress if i.ip and i.ip_mode == "VIP"]
+    load_balancer_ips = read.ips("load balancer ingress", ingress, room)
     external_policy = _policy(spec.external_traffic_policy)
     checks_health = external_policy is TrafficPolicy.LOCAL and is_port(spec.health_check_node_port)
     info = ServiceInfo(
         uid=service.metadata.uid,
         created=service.metadata.creation_timestamp or "",
         cluster_ip=cluster_ips[0],
-        ports=read.ports(spec.ports),
-        external_ips=read.ips("externalIPs", spec.external_ips),
-        load_balancer_ips=read.ips(
-            "load balancer ingress", [i.ip for i in ingress if i.ip and i.ip_mode == "VIP"]
-        ),
+        ports=ports,
+        external_ips=read.ips("externalIPs", spec.external_ips, room - len(load_balancer_ips)),
+        load_balancer_ips=load_balancer_ips,
         source_ranges=read.source_ranges(spec.load_balancer_source_ranges),
         internal_policy=_policy(spec.internal_traffic_policy),
         external_policy=external_policy,
         health_check_node_port=spec.health_check_node_port if checks_health else 0,
         affinity_seconds=_affinity_seconds(spec),
-        algorithm=read.algorithm(service.metadata.annotations.get(ALGORITHM_ANNOTATION), default),
-        locality=read.annotation(
-            service, annotations.LOCALITY_WEIGHTS, annotations.parse_locality_weights
-        ),
-        port_ranges=(
-            read.annotation(service, annotations.PORT_RANGES, annotations.parse_port_ranges) or ()
-        ),
-        health_checked=read.health_checked(service.metadata.annotations.get(HEALTH_ANNOTATION)),
+        algorithm=annotations.algorithm(default),
+        locality=annotations.locality_weights(),
+        port_ranges=port_ranges,
+        health_checked=annotations.health_checked(),
         warnings=tuple(read.warnings),
     )
-    excess = limits.of_service(
-        ports=len(info.ports),
-        sticky=bool(info.affinity_seconds),
-        rotates=info.algorithm.rotates,
-        addresses=len(info.external_ips) + len(info.load_balancer_ips),
-        frontends=info.count_frontends(),
-        source_ranges=len(info.source_ranges),
-        guarded=len(info.load_balancer_ips) * (len(info.ports) + len(info.port_ranges)),
-    )
-    return info.refused(excess) if excess else info
+    return _with_affordable_affinity(info) if info.affinity_seconds else info
+
+
+def _room_for_addresses(ports: Sequence[PortInfo], port_ranges: Sequence[PortRange]) -> int:
+    """How many load balancer and external IPs fit beside the ClusterIP and the node ports."""
+    node_ports = len([port for port in ports if port.node_port])
+    fitting = (limits.FRONTENDS - node_ports) // (len(ports) + len(port_ranges) or 1) - 1
+    return min(fitting, limits.ADDRESSES)
+
+
+def _with_affordable_affinity(info: ServiceInfo) -> ServiceInfo:
+    """Affinity takes a chain for each port or, with a rotation, for each frontend."""
+    most = limits.PORTS_WITH_AFFINITY
+    if len(info.ports) > most:
+        info = replace(info, affinity_seconds=0)
+        message = f"served without ClientIP affinity, which is for at most {most:,} ports"
+    elif info.algorithm.rotates and info.count_frontends() > most:
+        info = replace(info, algorithm=Algorithm.RANDOM)
+        message = f"new clients are placed at random: affinity rotates at most {most:,} frontends"
+    else:
+        return info
+    return replace(info, warnings=(*info.warnings, limits.exceeded(message)))
 
 
 def _policy(text: str) -> TrafficPolicy:
@@ -157,11 +161,11 @@ class _Reader:
                 self._skip(f"{field}: {error}")
         return values
 
-    def ips(self, field: str, texts: Sequence[str]) -> tuple[bytes, ...]:
+    def ips(self, field: str, texts: Sequence[str], most: int) -> tuple[bytes, ...]:
         if not texts:
             return ()
-        ips = self._each(field, texts, parse_ip)
-        return tuple(sorted({ip for ip in ips if len(ip) == self._size}))
+        ips = {ip: None for ip in self._each(field, texts, parse_ip) if len(ip) == self._size}
+        return tuple(sorted(self._first(most, list(ips), f"addresses of {field}")))
 
     def source_ranges(self, texts: tuple[str, ...]) -> tuple[Cidr, ...]:
         if not texts:
@@ -169,6 +173,9 @@ class _Reader:
         # With no range left the Service would be open to all, so keep one that holds no client.
         nobody = Cidr.host(bytes(self._size))
         ranges = self._each("loadBalancerSourceRanges", texts, Cidr.parse) or [nobody]
+        if len(ranges_of(self._family, ranges)) > limits.SOURCE_RANGES:
+            ranges = [cidr for cidr in ranges if cidr.family is self._family]
+            ranges = self._first(limits.SOURCE_RANGES, ranges, "source ranges")
         # A /0 swallows every other range, and then restricts nothing.
         return tuple(cidr for cidr in ranges_of(self._family, ranges) if cidr.length)
 
@@ -180,29 +187,14 @@ class _Reader:
                 usable.append(PortInfo(port.name, protocol, port.port, port.node_port))
             else:
                 self._skip(f"port {port.port}: not a TCP, UDP or SCTP port from 1 to 65535")
-        return tuple(sorted(usable))
+        return tuple(sorted(self._first(limits.PORTS, usable, "ports")))
 
-    def algorithm(self, text: str | None, default: Algorithm) -> Algorithm:
-        try:
-            return default if text is None else Algorithm(text)
-        except ValueError:
-            message = (
-                f"annotation {ALGORITHM_ANNOTATION} is {text!r:.80}; "
-                f"use one of {', '.join(Algorithm)}. Using {default}"
-            )
-            self.warnings.append(WarningEvent("InvalidAlgorithm", message))
-            return default
-
-    def annotation(self, service: Service, name: str, parse: Callable[[str], _T]) -> _T | None:
-        text = service.metadata.annotations.get(name)
-        if text is None:
-            return None
-        return next(iter(self._each(f"annotation {name}", (text,), parse)), None)
-
-    def health_checked(self, text: str | None) -> bool:
-        if text not in (None, "off"):
-            self._skip(f'annotation {HEALTH_ANNOTATION}: {text!r:.80} is not "off"')
-        return text != "off"
+    def _first(self, most: int, values: list[_T], what: str) -> list[_T]:
+        """Those that fit, in the Service's own order, so that one more displaces none."""
+        if len(values) > most:
+            message = f"only the first {most:,} of its {len(values):,} {what} are served"
+            self.warnings.append(limits.exceeded(message))
+        return values[:most]
 
     def _skip(self, what: str) -> None:
         self.warnings.append(WarningEvent("InvalidValue", f"skipping {what}"))

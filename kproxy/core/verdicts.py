@@ -6,8 +6,8 @@ from kproxy.core import limits
 from kproxy.core.claims import Claims, claims_of, port_of, range_claims_of
 from kproxy.core.ejection import EndpointHealth, without_silent
 from kproxy.core.endpoints import Slices, WeightedEndpoint
+from kproxy.core.guards import guards_of
 from kproxy.core.merging import MergedSlices, PortName
-from kproxy.core.net import Cidr, in_ranges, ranges_of
 from kproxy.core.objects import Key
 from kproxy.core.plan import (
     Forward,
@@ -52,20 +52,17 @@ def plan_service(
     if service.port_ranges:
         ports += _plan_ranges(key, service, claims, verdicts)
         warnings.update(_range_conflicts(key, service, claims))
+    warnings.update(verdicts.guards.warnings)
+    # Limits come first, as a gauge counts the Services that have such a warning.
+    told = sorted(warnings, key=lambda each: (each.reason != limits.REASON, each))
     return ServicePlan(
         key,
         service.uid,
         service.cluster_ip,
         tuple(ports),
         _health_check(service, merged.slices, node),
-        tuple(sorted(warnings)[: limits.WARNINGS]),
+        tuple(sorted(told[: limits.WARNINGS])),
     )
-
-
-def closed(frontend: Frontend, kind: FrontendKind) -> FrontendPlan:
-    """A frontend whose source ranges cannot be written, and which therefore admits nobody."""
-    shut_out = Refusal.SOURCE_RANGE
-    return FrontendPlan(frontend, kind, shut_out, shut_out, shut_out)
 
 
 def has_weights(service: ServiceInfo, slices: Slices) -> bool:
@@ -90,7 +87,7 @@ def _range_conflicts(key: Key, service: ServiceInfo, claims: Claims) -> Iterator
     for ports, claim in range_claims_of(key, service):
         if not claims.admits_range(ports, claim):
             message = f"{ports} is not served: its address has {limits.RANGE_CLAIMS} ranges already"
-            yield WarningEvent("LimitExceeded", message)
+            yield limits.exceeded(message)
             continue
         for taken, winner in claims.winners_in(ports, claim):
             if winner.service != key:
@@ -106,7 +103,7 @@ class _Verdicts:
     ) -> None:
         self._service, self._merged, self._node, self._health = service, merged, node, health
         self._weighted = has_weights(service, merged.slices)
-        self._source_ranges = _source_ranges(service, node) if service.source_ranges else ()
+        self.guards = guards_of(service, node)
 
     def plan_port(
         self, port: PortInfo, frontends: Mapping[Frontend, FrontendKind], last_port: int = 0
@@ -122,8 +119,8 @@ class _Verdicts:
                 plans.append(FrontendPlan(frontend, kind, *internal))
             else:
                 external = external or self._external(name, cluster)
-                ranges = self._source_ranges if kind is FrontendKind.LOAD_BALANCER else ()
-                plans.append(FrontendPlan(frontend, kind, *external, ranges))
+                plan = FrontendPlan(frontend, kind, *external)
+                plans.append(self.guards.around(plan))
         return PortPlan(
             port.name,
             port.protocol,
@@ -170,14 +167,6 @@ def _verdict(pool: Pool, cluster: Pool, *, masquerade: bool) -> Verdict:
     if pool.endpoints:
         return Forward(pool, masquerade)
     return Refusal.NO_LOCAL_ENDPOINT if cluster.endpoints else Refusal.NO_ENDPOINTS
-
-
-def _source_ranges(service: ServiceInfo, node: NodePlan) -> tuple[Cidr, ...]:
-    if node.primary_ip and in_ranges(node.primary_ip, service.source_ranges):
-        # A node that holds the load balancer's address uses it as its source.
-        own = map(Cidr.host, service.load_balancer_ips)
-        return ranges_of(node.family, (*service.source_ranges, *own))
-    return service.source_ranges
 
 
 def _health_check(service: ServiceInfo, slices: Slices, node: NodePlan) -> HealthCheck | None:

@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from kproxy import __version__
 from kproxy.config.settings import Mode
+from kproxy.core import limits
 from kproxy.core.cluster import ClusterTracker
 from kproxy.core.net import Family
 from kproxy.core.objects import EndpointSlice, Kind, Service
@@ -82,6 +83,9 @@ class Metrics:
         self.refused_services = self._gauge(
             "kproxy_services_set_aside", "Services whose latest rules the kernel refused."
         )
+        self.limited_services = self._gauge(
+            "kproxy_services_over_limit", "Services that a size limit lets be served only in part."
+        )
         self._gauge("kproxy_conntrack_entries", "Conntrack entries in use.", ()).set_function(
             lambda: (conntrack_usage() or _UNKNOWN)[0]
         )
@@ -145,6 +149,7 @@ class FamilyMetrics:
         self._all, self._family = metrics, family
         self.last_queued = metrics.last_queued.labels(family)
         self.refused_services = metrics.refused_services.labels(family)
+        self._limited_services = metrics.limited_services.labels(family)
         self._dropping = {
             policy: metrics.no_local_endpoints.labels(family, policy)
             for policy in ("internal", "external")
@@ -162,6 +167,8 @@ class FamilyMetrics:
         for triggered in trigger_times:
             self._all.programming.labels(self._family).observe(now - triggered)
         for before, after in synced.changes:
+            if growth := _is_limited(after) - _is_limited(before):
+                self._limited_services.inc(growth)
             for policy in _dropping(before):
                 self._dropping[policy].dec()
             for policy in _dropping(after):
@@ -192,6 +199,10 @@ class FamilyMetrics:
     def _add(self, counter: Counter | None, amount: int) -> None:
         if counter:
             counter.labels(self._family).inc(amount)
+
+
+def _is_limited(plan: ServicePlan | None) -> bool:
+    return plan is not None and any(each.reason == limits.REASON for each in plan.warnings)
 
 
 def _dropping(plan: ServicePlan | None) -> Iterator[str]:

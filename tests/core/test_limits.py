@@ -7,9 +7,9 @@ from unittest.mock import Mock
 import pytest
 
 from kproxy.core import limits, selection, verdicts
-from kproxy.core.net import Family
+from kproxy.core.net import Family, parse_ip
 from kproxy.core.objects import EndpointSlice, Service
-from kproxy.core.plan import Algorithm, Capabilities
+from kproxy.core.plan import Algorithm, Capabilities, FrontendKind
 from tests.histories import make
 from tests.objects import World, reasons
 
@@ -32,6 +32,7 @@ def add_slice(world, name, addresses, listed=1):
 def add_large(
     world, port_count=1, external=0, ingress=0, ranges=0, slices=1, each=1, listed=1, **more
 ):
+    metadata = {"annotations": more.pop("annotations", {})}
     spec = more | {
         "clusterIP": "10.96.0.1",
         "ports": ports(port_count),
@@ -39,48 +40,105 @@ def add_large(
         "loadBalancerSourceRanges": [f"{ip}/32" for ip in ips(ranges)],
     }
     status = {"loadBalancer": {"ingress": [{"ip": ip} for ip in ips(ingress, "198.19.0.0/16")]}}
-    world.tracker.update(make(Service, "large", spec=spec, status=status))
+    world.tracker.update(make(Service, "large", metadata=metadata, spec=spec, status=status))
     for number in range(slices):
         add_slice(world, f"large-{number}", ips(each, f"10.{number}.0.0/16"), listed)
 
 
+def served(plan):
+    """How many frontends forward, to how many endpoints, for how many ranges, and if sticky."""
+    forwarding = [each for _, each in plan.frontends() if each.pools]
+    endpoints = max(len(each.pools[0].endpoints) for each in forwarding)
+    ranges = max(len(each.source_ranges) for each in forwarding)
+    assert forwarding[0].kind is FrontendKind.CLUSTER_IP
+    return len(forwarding), endpoints, ranges, bool(plan.ports[0].affinity_seconds)
+
+
+def in_mode(mode, **config):
+    capabilities = Capabilities(turns_in_lists=mode == "iptables")
+    return World(capabilities=dict.fromkeys(Family, capabilities), **config)
+
+
+STICKY = {"sessionAffinity": "ClientIP"}
+
+
 @pytest.mark.parametrize(
-    ("limit", "at", "past", "words"),
+    ("limit", "at", "past", "left"),
     [
-        ("PORTS", {"port_count": 6}, {"port_count": 7}, "7 ports,"),
-        (
-            "PORTS_WITH_AFFINITY",
-            {"port_count": 7},
-            {"sessionAffinity": "ClientIP"},
-            "7 ports with",
-        ),
-        ("ADDRESSES", {"external": 3, "ingress": 3}, {"ingress": 4}, "7 external and load"),
-        ("FRONTENDS", {"port_count": 2, "external": 2}, {"external": 3}, "8 frontends"),
-        ("SOURCE_RANGES", {"ranges": 6}, {"ranges": 7}, "7 source ranges,"),
-        ("GUARDS", {"ranges": 3, "ingress": 2}, {"ranges": 4}, "8 source ranges times"),
-        ("SLICES", {"slices": 6}, {"slices": 7}, "7 EndpointSlices"),
-        ("ENDPOINTS", {"slices": 2, "each": 3}, {"each": 4}, "8 endpoints,"),
-        ("TARGETS", {"external": 1, "each": 3}, {"each": 4}, "8 endpoints times"),
-        ("TARGETS", {"port_count": 2, "listed": 2, "each": 3}, {"each": 4}, "8 endpoints times"),
-        ("TARGETS", {"slices": 2, "listed": 3}, {"listed": 4}, "8 ports in its"),
+        ("PORTS", {"port_count": 6, "listed": 7}, {"port_count": 7}, (6, 1, 0, False)),
+        ("PORTS_WITH_AFFINITY", {"port_count": 6, **STICKY}, {"port_count": 7}, (1, 1, 0, False)),
+        ("ADDRESSES", {"external": 3, "ingress": 3}, {"ingress": 4}, (7, 1, 0, False)),
+        ("FRONTENDS", {"port_count": 2, "external": 2}, {"external": 3}, (3, 1, 0, False)),
+        ("SOURCE_RANGES", {"ranges": 6, "ingress": 1}, {"ranges": 7}, (2, 1, 6, False)),
+        ("GUARDS", {"ranges": 3, "ingress": 2}, {"ranges": 4}, (2, 1, 4, False)),
+        ("SLICES", {"slices": 6}, {"slices": 7}, (1, 6, 0, False)),
+        ("LISTED_PORTS", {"slices": 2, "listed": 3}, {"listed": 4}, (1, 1, 0, False)),
+        ("ENDPOINTS", {"slices": 2, "each": 3}, {"each": 4}, (1, 6, 0, False)),
+        ("TARGETS", {"external": 1, "each": 3}, {"each": 4}, (2, 3, 0, False)),
+        ("TARGETS", {"external": 20, "each": 6}, {"each": 7}, (21, 6, 0, False)),
+        ("TARGETS", {"port_count": 2, "listed": 3, "each": 3}, {"each": 4}, (2, 3, 0, False)),
     ],
 )
-def test_a_service_is_served_up_to_each_limit_and_refused_alone_past_it(
-    monkeypatch, limit, at, past, words
-):
+def test_past_each_limit_the_part_that_fits_is_served(monkeypatch, limit, at, past, left):
     monkeypatch.setattr(limits, limit, 6)
-    world = World()
+    world = in_mode("iptables")
     world.add("small", 2)
     add_large(world, **at)
-    served = world.changes()
-    assert (reasons(served["large"]), reasons(served["small"])) == ([], [])
-    assert served["large"].ports[0].frontends[0].pools
+    assert [reasons(plan) for plan in world.changes().values()] == [[], []]
 
     add_large(world, **at | past)
-    [refused] = world.changes().values()
-    assert (refused.key.name, refused.ports, reasons(refused)) == ("large", (), ["LimitExceeded"])
-    assert f"it has {words}" in refused.warnings[0].message
-    assert refused.warnings[0].message.endswith("the limit is 6")
+    [plan] = world.changes().values()
+    assert (plan.key.name, reasons(plan), served(plan)) == ("large", ["LimitExceeded"], left)
+
+
+@pytest.mark.parametrize("mode", ["nftables", "iptables"])
+def test_what_many_frontends_share_counts_once(mode):
+    world = in_mode(mode)
+    hashed = {"kproxy/algorithm": "consistent-hash"} if mode == "nftables" else {}
+    ranges = 1000 if mode == "nftables" else 100
+    add_large(world, 2, ingress=499, ranges=ranges, each=510, listed=2, annotations=hashed)
+    plan = world.changes()["large"]
+    assert (reasons(plan), served(plan)) == ([], (1000, 510, ranges, False))
+
+
+def test_past_a_limit_ready_endpoints_are_kept_and_one_more_address_displaces_none(monkeypatch):
+    monkeypatch.setattr(limits, "ENDPOINTS", 1)
+    monkeypatch.setattr(limits, "ADDRESSES", 1)
+    world = World()
+    world.add("web", 1, externalIPs=["192.0.2.9", "192.0.2.1"])
+    endpoints = [
+        {"addresses": [f"10.244.0.{n}"], "conditions": {"ready": n > 1}} for n in (3, 1, 2)
+    ]
+    fields = {"addressType": "IPv4", "ports": [{"name": "", "port": 80}], "endpoints": endpoints}
+    metadata = {"labels": {"kubernetes.io/service-name": "web"}}
+    world.tracker.update(make(EndpointSlice, "web", metadata=metadata, **fields))
+    [_, external] = world.changes()["web"].ports[0].frontends
+    assert str(external.frontend) == "192.0.2.9:80/tcp"
+    assert [str(each) for each in external.pools[0].endpoints] == ["10.244.0.2:80"]
+
+
+def test_the_nodes_own_sources_do_not_multiply_the_guards_of_iptables():
+    world = in_mode("iptables", bind_address=parse_ip("192.168.0.1"))
+    add_large(world, ingress=499, ranges=1)
+    plan = world.changes()["large"]
+    assert (reasons(plan), served(plan)) == ([], (500, 1, 2, False))
+    assert all(each.admits(each.frontend.ip) for _, each in plan.frontends())
+
+
+@pytest.mark.parametrize(
+    ("mode", "asked", "gets"),
+    [
+        ("nftables", Algorithm.ROUND_ROBIN, Algorithm.ROUND_ROBIN),
+        ("nftables", Algorithm.LEAST_CONNECTIONS, Algorithm.ROUND_ROBIN),
+        ("iptables", Algorithm.ROUND_ROBIN, Algorithm.RANDOM),
+    ],
+)
+def test_an_algorithm_that_works_for_each_frontend_gives_way_before_any_endpoint(mode, asked, gets):
+    world = in_mode(mode, default_algorithm=asked)
+    add_large(world, external=999, each=501)
+    plan = world.changes()["large"]
+    assert (plan.ports[0].algorithm, served(plan)) == (gets, (1000, 501, 0, False))
+    assert reasons(plan) == ["LimitExceeded"] * (gets is not asked)
 
 
 def test_past_the_ranges_that_one_address_may_have_the_youngest_are_refused(monkeypatch):
@@ -98,10 +156,12 @@ def test_past_the_ranges_that_one_address_may_have_the_youngest_are_refused(monk
     ]
 
 
-def test_a_service_has_only_so_many_warnings():
+def test_a_service_has_only_so_many_warnings_and_a_limit_is_among_them(monkeypatch):
+    monkeypatch.setattr(limits, "ENDPOINTS", 1)
     world = World()
     world.add("noisy", 1, externalIPs=[f"nonsense-{n}" for n in range(100)])
-    assert len(world.changes()["noisy"].warnings) == limits.WARNINGS
+    expected = ["InvalidValue"] * (limits.WARNINGS - 1) + ["LimitExceeded"]
+    assert reasons(world.changes()["noisy"]) == expected
 
 
 def test_one_more_loser_of_a_frontend_replans_no_other_claimant(monkeypatch):
@@ -138,6 +198,9 @@ def test_with_affinity_a_rotation_counts_each_frontend_as_a_port(monkeypatch):
         [],
         ["LimitExceeded"],
     ]
+    assert {(port.algorithm, port.affinity_seconds) for port in plans["many"].ports} == {
+        (Algorithm.RANDOM, 10800)
+    }
 
 
 def test_an_endpoint_counts_only_for_the_ports_that_its_slice_lists(monkeypatch):

@@ -77,6 +77,19 @@ tests:
           - exp_labels: {job: kproxy, instance: bad, severity: warning}
             exp_annotations: {summary: The kernel on bad refuses the rules of some Services.}
 
+  - name: a Service past a limit, on every node
+    interval: 1m
+    input_series:
+      - {series: 'kproxy_services_over_limit{job="kproxy", instance="a", ip_family="IPv4"}', values: 1x20}
+      - {series: 'kproxy_services_over_limit{job="kproxy", instance="b", ip_family="IPv4"}', values: 1x20}
+      - {series: 'kproxy_services_over_limit{job="kproxy", instance="a", ip_family="IPv6"}', values: 0x20}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: KproxyServicesOverLimit
+        exp_alerts:
+          - exp_labels: {ip_family: IPv4, severity: warning}
+            exp_annotations: {summary: "Some IPv4 Services are past a size limit, and served only in part."}
+
   - name: a silent API server, but not an idle one
     interval: 1m
     input_series:

@@ -7,12 +7,15 @@ import pytest
 
 from hack.testbed import rules, wait
 from hack.testbed.network import IPV4, IPV6
+from hack.testbed.probe import DROPPED
 from kproxy.backends.nftables import pools
 from kproxy.backends.nftables.kernel import Lifetime, TableLink
 from kproxy.backends.nftables.layout import NUMBER, TABLE, TOKEN_TAG, layout_of
 from kproxy.core import balancing, limits
 from kproxy.core.net import Family
 from kproxy.host.nf_tables import Connection
+from tests.faults.manifests import manifest_proxy, outcome, web_manifests, write_manifests
+from tests.faults.support import running_under
 
 STICKY = {"sessionAffinity": "ClientIP"}
 MANY = {IPV4: ip_network("10.244.1.128/25"), IPV6: ip_network("fd00:10:244:1::100/121")}
@@ -87,12 +90,35 @@ def test_affinity_leaves_no_priority_on_a_packet(cluster, family):
     cluster.expect(["pod", "node-a"], web.cluster_ip, {"b1"})
 
 
-def test_a_service_past_a_limit_is_refused_alone_until_it_shrinks(cluster):
-    addresses = [str(ip) for ip in ip_network("198.19.128.0/21")][: limits.ADDRESSES + 1]
-    huge, other = cluster.service("a1", externalIPs=addresses), cluster.service("a2")
+def addresses(count):
+    return [str(ip) for ip in ip_network("198.19.128.0/21")][1 : count + 1]
+
+
+def test_past_a_limit_the_part_that_fits_is_served_and_a_gauge_says_so(cluster):
+    ips, gauge = addresses(limits.ADDRESSES + 1), "kproxy_services_over_limit"
+    huge = cluster.service("a1", externalIPs=ips)
     [warning] = wait.until(huge.warnings, "an Event")
-    assert "1,001 external and load balancer IPs, and the limit is 1,000" in warning
-    cluster.expect("pod", huge.cluster_ip, {"refused"})
-    cluster.expect("pod", other.cluster_ip, {"a2"})
-    huge.update(externalIPs=addresses[:2])
-    cluster.expect("pod", huge.cluster_ip, {"a1"})
+    assert warning == "only the first 1,000 of its 1,001 addresses of externalIPs are served"
+    cluster.expect("pod", [huge.cluster_ip, huge.cluster_ip._replace(address=ips[-2])], {"a1"})
+    wait.eventually(lambda: cluster.proxy.metric(gauge), 1)
+    huge.update(externalIPs=ips[1:])
+    cluster.expect("pod", huge.cluster_ip._replace(address=ips[-1]), {"a1"})
+    wait.eventually(lambda: cluster.proxy.metric(gauge), 0)
+
+
+def test_a_guard_past_the_limit_closes_only_its_own_address(network, setup, tmp_path):
+    path, pod, ips = tmp_path / "manifests.json", network["pod"], addresses(91)
+    others = [f"{ip}/32" for ip in ip_network("192.168.0.0/16")][: limits.SOURCE_RANGES - 1]
+    spec = {"loadBalancerSourceRanges": [f"{pod.addresses[IPV4]}/32", *others]}
+    pods = [network["a1"].addresses[IPV4]]
+    service, members = web_manifests("web", "10.96.0.1", pods, "web", type="LoadBalancer", **spec)
+    # With so many ports iptables has room for no guard, and nftables for 90.
+    service["spec"]["ports"] += [{"name": f"p{n}", "port": n} for n in range(100, 110)]
+    service["status"] = {"loadBalancer": {"ingress": [{"ip": ip} for ip in ips]}}
+    write_manifests(path, [service, members])
+    proxy = manifest_proxy(network.node_a, setup, path)
+    with running_under(proxy, []) as process:
+        proxy.wait_ready()
+        assert "of its load balancer IPs admit nobody" in process.output()
+        seen = [outcome(network.echo, pod, ip) for ip in ("10.96.0.1", ips[0], ips[-1])]
+        assert seen == ["a1", "a1" if setup.mode == "nftables" else DROPPED, DROPPED]

@@ -12,7 +12,7 @@ from hack.testbed import objects, wait
 from hack.testbed.network import IPV6
 from hack.testbed.probe import REFUSED, RESET, UNROUTED, Flow
 from hack.testbed.services import external_address
-from kproxy.core.services import ALGORITHM_ANNOTATION
+from kproxy.core.annotations import ALGORITHM
 from tests.faults.support import running_under
 
 # Both settings at once, so that the proxy restarts only once for this file.
@@ -66,7 +66,7 @@ def test_the_relay_balances_as_the_service_asks(ipv6):
     sticky = ipv6.service("a1", "b1", type="NodePort", sessionAffinity="ClientIP")
     assert len(set(answers(sticky))) == 1
     turns = ipv6.service(type="NodePort")
-    turns.patch({"metadata": {"annotations": {ALGORITHM_ANNOTATION: "round-robin"}}})
+    turns.patch({"metadata": {"annotations": {ALGORITHM: "round-robin"}}})
     turns.set_endpoints("a1", "b1")
     assert answers(turns) in (["a1", "b1"] * 20, ["b1", "a1"] * 20)
 

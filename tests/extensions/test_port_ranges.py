@@ -74,8 +74,9 @@ def test_udp_flows_leave_a_removed_endpoint_and_a_removed_range(cluster, family)
     assert flow.outcome() == "a1"
     rtp.set_endpoints("a2")
     wait.eventually(flow.outcome, "a2")
-    rtp.annotate(RANGES, "udp:9000-8000")
+    rtp.annotate(RANGES, "udp:9000-8000,tcp:8081")
     wait.eventually(flow.outcome, REFUSED)
     cluster.expect("pod", rtp.cluster_ip, {"a2"})
-    message = f"skipping annotation {RANGES}: 'udp:9000-8000' ends before it starts"
+    cluster.expect("pod", at(rtp.cluster_ip, 8081, "TCP"), {"a2"})
+    message = f"annotation {RANGES}: 'udp:9000-8000' ends before it starts; skipping that entry"
     wait.eventually(lambda: set(rtp.warnings()), {message})

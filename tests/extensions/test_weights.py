@@ -74,7 +74,7 @@ def test_a_bad_weight_is_named_and_counts_as_one(cluster):
     web = weighted(cluster, "round-robin", {"a1": "heavy", "a2": 2})
     assert spread(cluster, web.cluster_ip, 30) == {"a1": 10, "a2": 20}
     cause = "'heavy' is not a whole number from 0 to 1000"
-    message = f"skipping annotation kproxy/weight of {web.name}-a1-ipv4: {cause}"
+    message = f"annotation kproxy/weight of {web.name}-a1-ipv4: {cause}; skipping it"
     wait.eventually(lambda: set(web.warnings()), {message})
 
 
