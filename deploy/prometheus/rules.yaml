@@ -26,11 +26,14 @@ spec:
             runbook_url: docs/troubleshooting.md#kproxyabsent
 
         # An old sync alone is no fault: a quiet cluster needs none.
+        # The last line finds a node that has never synced.
         - alert: KproxySyncStale
           expr: |
             time() - kubeproxy_sync_proxy_rules_last_timestamp_seconds{job="kproxy"} > 120
             and kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds
               > kubeproxy_sync_proxy_rules_last_timestamp_seconds
+            or kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds{job="kproxy"}
+              unless kubeproxy_sync_proxy_rules_last_timestamp_seconds
           for: 5m
           labels: {severity: critical}
           annotations:

@@ -20,9 +20,9 @@ ENDPOINTS = 100_000
 # Source ranges and endpoints, each counted as often as the rules hold it.
 GUARDS = 100_000
 TARGETS = 500_000
-# A list that frontends share is written once, but a sync still compares it for each of them.
-# This many such comparisons count as one write.
-COMPARISONS_PER_WRITE = 100
+# A list that frontends share is written once, but a sync still compares it for each of them,
+# several times over. An entry that this many frontends share counts as one that is written.
+COMPARISONS_PER_WRITE = 20
 # iptables keeps affinity and rotations in a `recent` list for each endpoint, and walks all lists to
 # find one. That is quadratic, so a Service with more is served without them.
 RECENT_LISTS = 10_000

@@ -65,6 +65,18 @@ tests:
           - exp_labels: {job: kproxy, instance: b, ip_family: IPv6, severity: warning}
             exp_annotations: {summary: IPv6 syncs keep failing on b.}
 
+  - name: a node that has never synced
+    interval: 1m
+    input_series:
+      - series: kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds{job="kproxy", instance="new", ip_family="IPv4"}
+        values: 0x10
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: KproxySyncStale
+        exp_alerts:
+          - exp_labels: {job: kproxy, instance: new, ip_family: IPv4, severity: critical}
+            exp_annotations: {summary: Changes are not reaching the IPv4 rules on new.}
+
   - name: a Service whose rules stay refused
     interval: 1m
     input_series:

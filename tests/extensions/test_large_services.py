@@ -107,12 +107,12 @@ def test_past_a_limit_the_part_that_fits_is_served_and_a_gauge_says_so(cluster):
 
 
 def test_a_guard_past_the_limit_closes_only_its_own_address(network, setup, tmp_path):
-    path, pod, ips = tmp_path / "manifests.json", network["pod"], addresses(91)
+    path, pod, ips = tmp_path / "manifests.json", network["pod"], addresses(20)
     others = [f"{ip}/32" for ip in ip_network("192.168.0.0/16")][: limits.SOURCE_RANGES - 1]
     spec = {"loadBalancerSourceRanges": [f"{pod.addresses[IPV4]}/32", *others]}
     pods = [network["a1"].addresses[IPV4]]
     service, members = web_manifests("web", "10.96.0.1", pods, "web", type="LoadBalancer", **spec)
-    # With so many ports iptables has room for no guard, and nftables for 90.
+    # With so many ports iptables has room for no guard, and nftables for a few.
     service["spec"]["ports"] += [{"name": f"p{n}", "port": n} for n in range(100, 110)]
     service["status"] = {"loadBalancer": {"ingress": [{"ip": ip} for ip in ips]}}
     write_manifests(path, [service, members])
