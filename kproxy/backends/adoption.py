@@ -4,10 +4,12 @@ Those rules are kube-proxy's in any mode, and kproxy's own of another mode or la
 disagree about a client, the ones that saw it last are the ones that were deciding.
 """
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 
 from kproxy.backends import kube_proxy, kube_proxy_pins
+from kproxy.backends.base import SyncError
 from kproxy.backends.iptables import affinity as iptables
 from kproxy.backends.nftables import affinity as nftables
 from kproxy.backends.nftables.kernel import TableLink
@@ -17,9 +19,27 @@ from kproxy.core.net import Family
 from kproxy.core.plan import ServicePlan
 from kproxy.host import nf_tables, recent
 
+log = logging.getLogger(__name__)
 
-def newer_pins(family: Family, plans: Iterable[ServicePlan], own_table: str | None) -> Pins:
-    """The pins that this nftables table of ours lacks, or with None, that iptables mode lacks."""
+
+def adopt(
+    family: Family,
+    plans: Iterable[ServicePlan],
+    write: Callable[[Pins], None],
+    *,
+    own_table: str | None,
+) -> None:
+    """Write the pins that this nftables table of ours lacks, or with None, iptables mode.
+
+    A failure is only logged, as serving matters more than which endpoint a client gets.
+    """
+    try:
+        write(_newer_pins(family, plans, own_table))
+    except (OSError, SyncError) as error:
+        log.warning("cannot take over the %s clients of ClientIP Services: %s", family, error)
+
+
+def _newer_pins(family: Family, plans: Iterable[ServicePlan], own_table: str | None) -> Pins:
     if not (ports := list(sticky_ports(plans))):
         return []
     with ExitStack() as stack:

@@ -22,19 +22,16 @@ def read_pins(sticky: StickyPort) -> Iterator[Pin]:
         yield from (Pin(age, client, endpoint) for client, age in ages.items())
 
 
-def hold_lists(programs: Programs, family: Family, pins: Pins) -> None:
-    """Create the lists that these pins need, so that they can be filled before a full sync."""
+def write_pins(programs: Programs, family: Family, pins: Pins) -> None:
+    """Move each client to its endpoint's list. A list takes no time, so the timeout starts anew.
+
+    Lists that no rule names yet are created, so that this can precede the first full sync.
+    """
     used = ((sticky, {pin.endpoint for pin in some}) for sticky, some in pins)
-    names = {
-        layout.affinity_list(*sticky, each) for sticky, endpoints in used for each in endpoints
-    }
+    names = {layout.affinity_list(*sticky, each) for sticky, some in used for each in some}
     if not all(map(recent.exists, names)):
         rules = tuple(f"-m recent --rcheck {by_source(name, family)}" for name in sorted(names))
         programs.restore([Transaction("nat", {_HOLDER: rules})])
-
-
-def write_pins(pins: Pins) -> None:
-    """Move each client to its endpoint's list. A list takes no time, so the timeout starts anew."""
     for sticky, some in pins:
         clients: dict[Address, list[bytes]] = defaultdict(list)
         for pin in some:

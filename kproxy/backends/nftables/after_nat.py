@@ -1,8 +1,8 @@
-"""The filter chains that run just after destination NAT, and what they undo.
+"""The chains that give a packet its own priority back, just after destination NAT.
 
 ClientIP affinity passes a token through the priority of a connection's first packet. The rule that
-translates is the last that runs in any nat chain, so only a filter chain can put the packet's own
-priority back. It does so before routing, and before other programs' filter rules.
+translates is the last that runs in any nat chain, so only a filter chain can undo that. It does so
+before routing, and before other programs' filter rules.
 """
 
 from collections.abc import Iterator
@@ -17,9 +17,8 @@ from kproxy.backends.nftables.layout import (
 )
 from kproxy.core.plan import NodePlan
 
-# The conntrack label of a connection whose first packet has carried a token. Without it, a packet
-# whose own priority looks like a token could not be told from one whose own priority is none.
-TOKEN_LABEL = 104
+# The lowest priority that a nat chain may have.
+_FIRST_NAT = -199
 # All nat chains run inside one hook of priority -100, whatever their own priorities.
 _AFTER_NAT = -99
 
@@ -27,9 +26,7 @@ _AFTER_NAT = -99
 def save_priority(layout: Layout) -> str:
     """The rule that goes before any that sets a token. Most packets have no priority to save."""
     # A packet that races with a commit comes here twice, the second time with a token.
-    first_time = f"ct label & {TOKEN_LABEL} != {TOKEN_LABEL} ct label set {TOKEN_LABEL}"
-    save = f"update @{layout.priorities.name} {{ ct id timeout 5s : meta priority }}"
-    return f"{first_time} meta priority != none {save}"
+    return f"meta priority != none {_is_token('!=')} {_save(layout)}"
 
 
 def chains(node: NodePlan) -> Iterator[Chain]:
@@ -42,13 +39,24 @@ def chains(node: NodePlan) -> Iterator[Chain]:
     )
     # No rule names the set of timeouts, but a set exists only for as long as a chain lists it.
     yield Chain("restore-priority", restore, sets=(layout.priorities, layout.timeouts))
-    has_token = f"meta priority & {show_token(TOKEN_MASK)} == {show_token(TOKEN_TAG)}"
+    # A packet's own priority can look like a token. That is saved whatever the destination.
+    before = (f"{_is_token('==')} {_save(layout)}",)
     # The drop of invalid resets shares the chain, so a connection's later packets meet one rule.
-    rules = (
+    after = (
         "ct status confirmed accept",
-        f"{has_token} ct label {TOKEN_LABEL} jump restore-priority",
+        f"{_is_token('==')} ct state related,new jump restore-priority",
         *["tcp flags == rst ct state invalid drop"] * node.drops_invalid_resets,
     )
     for hook in ("prerouting", "output"):
-        declaration = f"type filter hook {hook} priority {_AFTER_NAT}; policy accept;"
-        yield Chain(f"{hook}-after-nat", rules, declaration)
+        place = f"hook {hook} priority %d; policy accept;"
+        first, then = f"type nat {place % _FIRST_NAT}", f"type filter {place % _AFTER_NAT}"
+        yield Chain(f"{hook}-before-nat", before, first, (layout.priorities,))
+        yield Chain(f"{hook}-after-nat", after, then)
+
+
+def _is_token(operator: str) -> str:
+    return f"meta priority & {show_token(TOKEN_MASK)} {operator} {show_token(TOKEN_TAG)}"
+
+
+def _save(layout: Layout) -> str:
+    return f"update @{layout.priorities.name} {{ ct id timeout 5s : meta priority }}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from kproxy.backends import adoption
 from kproxy.backends.base import SyncError
@@ -95,8 +96,8 @@ class Table:
 
     def adopt_clients(self, plans: Iterable[ServicePlan]) -> None:
         """Copy the ClientIP clients that other rules have seen more lately than this table has."""
-        pins = adoption.newer_pins(self.ruleset.node.family, plans, own_table=self._name)
-        affinity.write_pins(self.ruleset.layout, self._link, pins)
+        write = partial(affinity.write_pins, self.ruleset.layout, self._link)
+        adoption.adopt(self.ruleset.node.family, plans, write, own_table=self._name)
 
     def catch_up(self, lists: Iterable[CatchUp]) -> None:
         """Write each list of turns, and have its chain count them from the start."""
