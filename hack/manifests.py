@@ -1,4 +1,7 @@
-"""`make manifests` writes the plain manifests and the Kustomize base from the chart's defaults."""
+"""`make manifests` writes the plain manifests and the Kustomize base from the chart's defaults.
+
+It also copies the monitoring files into the chart, because helm warns of every symbolic link.
+"""
 
 import re
 import subprocess
@@ -29,6 +32,7 @@ _CLEANUP = """\
 #   kubectl delete -f deploy/cleanup/
 #
 """
+_MONITORING = ("prometheus/podmonitor.yaml", "prometheus/rules.yaml", "grafana/dashboard.json")
 # Only Helm keeps the checksum up to date.
 _HELMS_OWN = re.compile(r"^(# Source: | +checksum/config: ).*\n", re.MULTILINE)
 
@@ -44,6 +48,7 @@ def generate() -> dict[Path, str]:
         DEPLOY / "cleanup/daemonset.yaml": _CLEANUP + _file(cleanup),
         DEPLOY / "kustomize/resources.yaml": _file([each for each in proxy if each != config_map]),
         DEPLOY / "kustomize/config.conf": _file([config]),
+        **{CHART / "files" / Path(name).name: (DEPLOY / name).read_text() for name in _MONITORING},
     }
 
 

@@ -46,7 +46,8 @@ def test_the_plain_manifests_and_the_kustomize_base_are_the_charts_defaults():
 
 
 def test_helm_finds_nothing_to_warn_of():
-    subprocess.run([tools.require("helm"), "lint", "--strict", CHART], check=True)
+    lint = [tools.require("helm"), "lint", "--strict", CHART]
+    assert subprocess.run(lint, capture_output=True, text=True, check=True).stderr == ""
 
 
 def test_the_defaults_size_the_conntrack_table(tmp_path):
