@@ -28,7 +28,7 @@ _CHARACTERS_PER_VALUE = 100
 FieldPath: TypeAlias = Sequence[str | int]
 
 _JSON_GAP = re.compile(r"[\s,:]*")
-# Finds where a value ends, without keeping its objects.
+# This decoder only finds where a value ends, so it keeps none of the objects.
 _JSON_SCANNER = json.JSONDecoder(object_pairs_hook=len)
 
 # Kubernetes knows YAML 1.1's words, but leaves `12:30` and dates as text.
@@ -62,17 +62,17 @@ class Document:
 
 
 def read_documents(
-    data: bytes, origin: str, tidy: Callable[[str], str] = str
+    data: bytes, origin: str, clean: Callable[[str], str] = str
 ) -> Iterator[Document]:
     """Yield each document that is not empty. `origin` names the file in errors.
 
     JSON values may follow one another, as jq prints them. Where they end, YAML begins.
-    `tidy` may first blank out lines of the text.
+    `clean` is given the text first, and may blank out lines that are no part of a document.
     """
     if len(data) > MAX_BYTES:
         raise KproxyError(f"{origin}: larger than {MAX_BYTES >> 20} MiB; split it into files")
     try:
-        text = tidy(data.decode(json.detect_encoding(data)))
+        text = clean(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         cause = f"not {error.encoding.upper()} text; save the file as UTF-8"
@@ -161,6 +161,8 @@ def _yaml_documents(text: str, origin: str) -> Iterator[Document]:
             cause += f" that starts on line {error.context_mark.line + 1}"
         if re.match(r" *\t", "".join(text.split("\n", line)[line - 1 : line])):
             cause = "indented with a tab; use spaces"
+        elif "\N{NO-BREAK SPACE}" in text:
+            cause += "; the file has no-break spaces, as text copied from a web page does"
         raise KproxyError(f"{origin}:{line}: invalid YAML: {cause}") from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1
@@ -172,7 +174,7 @@ class _Node(NamedTuple):
 
     value: Any
     line: int
-    # Both count what aliases stand for.
+    # The number of values in it and its levels of nesting, both with aliases expanded.
     size: int = 1
     depth: int = 0
     members: "dict[str | int, _Node] | None" = None
@@ -183,7 +185,10 @@ class _Node(NamedTuple):
 
 
 class _YamlReader:
-    """Builds values from parser events. PyYAML's own builder has no limits, and other types."""
+    """Builds values from PyYAML's parser events, with Kubernetes' types and within the limits.
+
+    PyYAML's own composer would take twice the memory for a large list.
+    """
 
     def __init__(self, text: str, origin: str) -> None:
         self._origin = origin

@@ -99,6 +99,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
     [
         ("a: 1\nb: [1\nc: 2\n", "f:3: invalid YAML: .* starts on line 2"),
         ("a:\n\tb: 1\n", "f:2: invalid YAML: indented with a tab"),
+        ("a:\xa01\nb: 2\n", "f:2: invalid YAML: .*no-break spaces"),
         ("a: 1\nb: \0\n", "f:2: invalid YAML: .*characters"),
         (b"a: 1\nb: \xe9\n", "f:2: not UTF-8 text"),
         ('{"a": 1,\n"b": "c', "f:2: invalid JSON: Unterminated string"),

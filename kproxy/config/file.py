@@ -12,7 +12,7 @@ from kproxy.config.values import Given, Values
 from kproxy.documents import Document, read_documents
 from kproxy.errors import KproxyError
 
-# All that a ConfigMap can hold.
+# A ConfigMap can hold no more than this.
 MAX_SIZE = 1 << 20
 _MAX_UNKNOWN_LISTED = 20
 

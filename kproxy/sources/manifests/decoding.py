@@ -66,7 +66,7 @@ def decode(data: bytes, origin: str, namespace: str) -> Contents:
     """`namespace` is for the objects that name none."""
     reader = _Reader(namespace)
     reader.read_file(data, origin)
-    # These are read apart, so that a release cannot hold another.
+    # Helm releases' manifests are read afterwards, so that one cannot nest another without end.
     for manifest in list(reader.releases):
         reader.read_file(manifest.encode(), f"{origin}: manifest")
     return reader.contents

@@ -12,10 +12,10 @@ from kproxy.errors import KproxyError
 
 STDIN = Path("-")
 _SUFFIXES = (".yaml", ".yml", ".json")
-# It lies among manifests, and need not say what kind it is.
+# A kustomization lies among manifests but may have no `kind`, so it is skipped by name.
 _KUSTOMIZATION = "kustomization."
 
-# Differs after any write, rename or swap of a symbolic link.
+# A file's version differs after any write, rename or swap of a symbolic link.
 Version: TypeAlias = tuple[int, ...]
 
 

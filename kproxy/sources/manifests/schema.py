@@ -15,7 +15,8 @@ from kproxy.sources.manifests.validation import FieldError
 
 _Check: TypeAlias = Callable[[Any], None]
 
-# How alike a misspelling is. Real fields that kproxy skips come close: appProtocol has 0.84.
+# A name this similar to a known one counts as a misspelling. Real fields that kproxy skips come
+# close: appProtocol and protocol have 0.84.
 _ALIKE = 0.85
 
 _SCALARS = {inspect.StrType: str, inspect.IntType: int, inspect.BoolType: bool}
@@ -30,7 +31,7 @@ def checker(kind: type) -> _Check:
 
 @lru_cache(maxsize=1024)
 def nearest(name: str, known: tuple[str, ...]) -> str:
-    """The lower-case name that was meant, if any. A typo must not pass for what is skipped."""
+    """The lower-case name that was meant, if any. Without this, a typo would be skipped."""
     plain = unicodedata.normalize("NFKC", name).strip().lower()
     return "".join(difflib.get_close_matches(plain, known, n=1, cutoff=_ALIKE))
 

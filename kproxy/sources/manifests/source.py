@@ -81,7 +81,7 @@ def read_with_workloads(paths: Sequence[Path], namespace: str) -> Manifests:
 def _combine(contents: Iterable[list[Manifest]]) -> _Objects:
     latest = {(type(obj), obj.key): obj for content in contents for obj in content}
     objects = [obj for obj in latest.values() if not isinstance(obj, Endpoints)]
-    # A dump of a cluster has both forms, and the slices say more.
+    # A cluster's dump has both Endpoints and EndpointSlices, and the slices say more.
     sliced = set(map(mirroring.owner, objects))
     for obj in latest.values():
         if isinstance(obj, Endpoints) and obj.key not in sliced:
@@ -101,7 +101,7 @@ class _Watcher:
         self.scan_seconds = 0.0
 
     def poll(self) -> dict[tuple[Kind, Key], ApiObject | None] | None:
-        """What changed; None until every file has been good, as part of a list would cut rules."""
+        """What changed. None until every file has been read, as a partial list removes rules."""
         before, now = self._versions(), self._rescan()
         # A file that changed since the last poll may still be being written or replaced.
         settled = [f for f, version in now.items() if before.get(f) == version]

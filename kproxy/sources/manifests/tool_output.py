@@ -2,7 +2,7 @@
 
 import re
 
-# No line of a manifest starts so: it would be a top-level field that no kind has.
+# No line of a manifest starts like these messages: it would be a top-level field that no kind has.
 _MESSAGE = re.compile(
     r"\n(?:Pull(?:ed|ing): |Digest: |Warning: |WARNING: |level=[A-Z]+ msg="
     # helm's --dependency-update
@@ -10,11 +10,11 @@ _MESSAGE = re.compile(
     r"|Saving \d+ charts|Downloading \S+ from repo |Already downloaded |Deleting outdated charts"
     r"|Dependency \S+ did not declare )[^\n]*"
 )
-# How install, upgrade, status and `get all` start. Values may come before the manifests.
+# helm's install, upgrade, status and `get all` start with this. Values may precede the manifests.
 _RELEASE = re.compile(r"\nNAME: .*\nLAST DEPLOYED: ")
 _MANIFESTS = re.compile(r"\n(?:HOOKS|MANIFEST):(?=\n)")
 _NOTES = re.compile(r"\nNOTES:\n")
-# In `kubectl cluster-info dump`.
+# `kubectl cluster-info dump` has pods' logs between the objects.
 _POD_LOG = re.compile(r"\n==== START logs for .*?(?:==== END logs for [^\n]*|\Z)", re.DOTALL)
 _HEAD = 1 << 14
 
