@@ -29,17 +29,26 @@ def differences(proxy: Proxy) -> str:
 
 def installed(proxy: Proxy) -> set[tuple[str, Setup]]:
     """Which programs have rules on the node, and in which set-ups."""
-    tables = proxy.run("nft", "list", "tables")
-    found = {(name, Setup.NFTABLES) for name in ("kproxy", "kube-proxy") if f" {name}" in tables}
+    chains = proxy.run("nft", "list", "chains")
+    # kproxy's gate is a table `kube-proxy` too, but one without the chain `services`.
+    tables = {"kproxy": r" kproxy", "kube-proxy": r"\tchain services "}
+    found = {(name, Setup.NFTABLES) for name, sign in tables.items() if re.search(sign, chains)}
     for setup in (Setup.IPTABLES_NFT, Setup.IPTABLES_LEGACY):
         saved = "".join(proxy.run(f"{ip}{setup.removeprefix('ip')}-save") for ip in ("ip", "ip6"))
         for name, chains in (
             ("kproxy", "KPROXY-(?!NFT-)"),
-            ("kube-proxy", "KUBE-(SERVICES|SVC|SEP|PROXY)"),
+            ("kube-proxy", "KUBE-(EXTERNAL-SERVICES|SVC|SEP|PROXY-CANARY|NODE-PORT )"),
         ):
             if re.search(chains, saved):
                 found.add((name, setup))
     return found
+
+
+def in_force(proxy: Proxy) -> bool:
+    """Whether a rule in one of kube-proxy's chains leads to kproxy's."""
+    saved = proxy.run("iptables-save") + proxy.run("ip6tables-save")
+    listed = proxy.run("nft", "--terse", "list", "ruleset")
+    return bool(re.search(r"^-A KUBE-.* -j KPROXY-|comment \"kproxy\"$", saved + listed, re.M))
 
 
 @contextmanager

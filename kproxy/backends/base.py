@@ -90,6 +90,9 @@ class Backend(Protocol):
         With no plans it tries a plain rule, which shows whether the kernel accepts any.
         """
 
+    def take_over(self) -> None:
+        """Put the rules in force in place of those that a stopped kube-proxy has left."""
+
     def catch_up(self, lists: Sequence[CatchUp]) -> None:
         """Put these turns ahead of their pools' rotations. They are no part of the ruleset.
 

@@ -8,32 +8,37 @@ from pathlib import Path
 
 from kproxy.backends import ipvs
 from kproxy.backends.base import SyncError
-from kproxy.backends.iptables import kernel, layout
+from kproxy.backends.iptables import kernel, layout, shared_chains
 from kproxy.backends.iptables.programs import Programs
-from kproxy.backends.iptables.saved import target
+from kproxy.backends.iptables.saved import Chains, target
+from kproxy.backends.iptables.shared_chains import Role
 from kproxy.backends.iptables.transaction import Transaction
 from kproxy.config.settings import IptablesFlavor
 from kproxy.core.net import Family
-from kproxy.host import nf_tables
+from kproxy.host import netlink, nf_tables
 
 NFT_TABLE = "kube-proxy"
 
 # nat goes first: until then, kube-proxy's traffic may need the accepts in filter.
 _TABLES = ("nat", "filter", "mangle")
-# Every rule about a Service is reached through one of these.
-_SERVICE_CHAINS = (
-    "KUBE-EXTERNAL-SERVICES",
-    "KUBE-NODEPORTS",
-    "KUBE-PROXY-FIREWALL",
-    "KUBE-SERVICES",
-)
+# Every rule of kube-proxy's about a Service is reached through one of these.
+_ENTRY_CHAINS = {
+    "nat": shared_chains.BY_TABLE["nat"],
+    "filter": (*shared_chains.BY_TABLE["filter"], "KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES"),
+    "mangle": (),
+}
 # KUBE-FIREWALL, KUBE-IPTABLES-HINT and KUBE-KUBELET-CANARY are kubelet's. KUBE-MARK-MASQ is
 # for other programs, so it outlives kube-proxy.
-_CHAINS = {*_SERVICE_CHAINS, "KUBE-FORWARD", "KUBE-POSTROUTING", "KUBE-PROXY-CANARY"}
+_CHAINS = {*_ENTRY_CHAINS["nat"], *_ENTRY_CHAINS["filter"], shared_chains.CANARY}
 # IPVS mode's filter table has no identifying chain: `ipvs` removes that one's, after the drain.
 _IPVS_CHAINS = ("KUBE-LOAD-BALANCER", "KUBE-NODE-PORT")
 _CHAIN_PREFIXES = ("KUBE-SVC-", "KUBE-SVL-", "KUBE-EXT-", "KUBE-FW-", "KUBE-SEP-", "KUBE-XLB-")
-_IDENTIFYING_CHAINS = ("KUBE-SERVICES", "KUBE-PROXY-CANARY")
+# Chains that show kube-proxy to have been in a table, because kproxy never makes them there.
+_IDENTIFYING_CHAINS = {
+    "nat": (shared_chains.CANARY, "KUBE-NODEPORTS", "KUBE-NODE-PORT"),
+    "filter": (shared_chains.CANARY, "KUBE-SERVICES"),
+    "mangle": (shared_chains.CANARY,),
+}
 
 _PORTS = (10249, 10256)
 _LISTEN = "0A"
@@ -44,7 +49,7 @@ def leftovers() -> list[str]:
     """Which of kube-proxy's rulesets exist, in words."""
     return [
         *([f"interface {ipvs.INTERFACE}"] if ipvs.has_interface() else ()),
-        *(f"{family} nftables table" for family in Family if _has_nft_table(family)),
+        *(f"{family} nftables table" for family in Family if has_nft_table(family)),
         *(
             f"{family} iptables chains ({flavor})"
             for family in Family
@@ -54,47 +59,60 @@ def leftovers() -> list[str]:
     ]
 
 
-def has_rules(family: Family) -> bool:
-    return _has_nft_table(family) or any(any(_iptables_tables(family, f)) for f in IptablesFlavor)
+def has_nft_table(family: Family) -> bool:
+    """Whether kube-proxy has filled its nftables table. One with only kproxy's gate is not its."""
+    chain = netlink.string(nf_tables.CHAIN_NAME, "services")
+    request = nf_tables.message(nf_tables.GET_CHAIN, netlink.ACK, family, NFT_TABLE, chain)
+    return any(nf_tables.look_up(request))
 
 
-def has_synced() -> bool:
-    """Whether its rules are complete in some family, and half written in none."""
-    # A first sync makes this chain at its start, and fills it at its end.
-    chain = "KUBE-POSTROUTING"
-    filled = [
-        bool(Programs(family, flavor).read_chains("nat", [chain]).get(chain))
-        for family in Family
+def has_synced(family: Family) -> bool:
+    """Whether kube-proxy's rules serve this family. It need not be running."""
+    return has_nft_table(family) or any(
+        shared_chains.filled_by_kube_proxy("nat", _read_postrouting(family, flavor))
         for flavor in IptablesFlavor
-        if kernel.has_chain(family, flavor, "nat", chain)
-    ]
-    return all(filled) and (bool(filled) or any(map(_has_nft_table, Family)))
+        if "nat" in _iptables_tables(family, flavor)
+    )
 
 
-def remove_mark_chain() -> None:
-    """Delete KUBE-MARK-MASQ wherever no rule jumps to it."""
-    for family, flavor in product(Family, IptablesFlavor):
-        if kernel.has_chain(family, flavor, "nat", layout.MARK_MASQ):
+def our_role(family: Family) -> Role:
+    return Role.YIELDING if has_synced(family) else Role.SERVING
+
+
+def disable(family: Family) -> None:
+    """Stop what kube-proxy left from serving, in a commit or two. Our rules must be in force."""
+    if has_nft_table(family):
+        try:
+            with closing(nf_tables.Connection()) as connection:
+                connection.delete_table(family, NFT_TABLE)
+        except OSError as error:
+            cause = f"cannot delete kube-proxy's {family} table: {error.strerror}"
+            raise SyncError(cause) from None
+    for flavor in IptablesFlavor:
+        for table in _iptables_tables(family, flavor):
             programs = Programs(family, flavor)
-            rules = (rule for rules in programs.read("nat").values() for rule in rules)
+            found = programs.read_existing(table, _ENTRY_CHAINS[table])
+            if theirs := found.keys() - set(shared_chains.held(found)):
+                programs.restore([Transaction(table, dict.fromkeys(sorted(theirs), ()))])
+
+
+def remove_shared_chains() -> None:
+    """Delete the chains that either proxy makes. Call it when neither has rules."""
+    for family, flavor, table in product(Family, IptablesFlavor, _TABLES):
+        programs, shared = Programs(family, flavor), shared_chains.BY_TABLE[table]
+        if kernel.has_chain(family, flavor, table, *shared):
+            list(programs.remove(table, shared.__contains__))
+        if kernel.has_chain(family, flavor, table, layout.MARK_MASQ):
+            rules = (rule for rules in programs.read(table).values() for rule in rules)
             if not any(target(rule) == layout.MARK_MASQ for rule in rules):
-                programs.restore([Transaction("nat", {}, delete=(layout.MARK_MASQ,))])
+                programs.restore([Transaction(table, {}, delete=(layout.MARK_MASQ,))])
 
 
 def remove_leftovers() -> Iterator[None]:
-    """Delete them all, pausing after each commit. Our rules take over packet for packet.
-
-    Stale rules come before ours, so a ruleset that cannot go raises only once the others have.
-    """
-    failures = []
-    for family in Family:
-        for steps in (_remove_nft_table(family), *(_remove(family, f) for f in IptablesFlavor)):
-            try:
-                yield from steps
-            except SyncError as error:
-                failures.append(error)
-    if failures:
-        raise failures[0]
+    """Delete kube-proxy's iptables chains once they are disabled, pausing after each commit."""
+    for family, flavor in product(Family, IptablesFlavor):
+        for table in _iptables_tables(family, flavor):
+            yield from Programs(family, flavor).remove(table, owns_chain)
 
 
 def owns_chain(name: str) -> bool:
@@ -124,37 +142,12 @@ def _is_trusted(user: int) -> bool:
     return user in (0, os.geteuid())
 
 
-def _has_nft_table(family: Family) -> bool:
-    return nf_tables.has_table(family, NFT_TABLE)
-
-
-def _remove_nft_table(family: Family) -> Iterator[None]:
-    if not _has_nft_table(family):
-        return
-    try:
-        with closing(nf_tables.Connection()) as connection:
-            connection.delete_table(family, NFT_TABLE)
-    except OSError as error:
-        raise SyncError(f"cannot delete kube-proxy's {family} table: {error.strerror}") from None
-    yield
-
-
-def _remove(family: Family, flavor: IptablesFlavor) -> Iterator[None]:
-    programs = Programs(family, flavor)
-    for table in _iptables_tables(family, flavor):
-        try:
-            yield from programs.remove(table, owns_chain)
-        except SyncError as error:
-            if "incompatible" not in str(error):
-                raise
-        # Another program jumps to them, or has a rule that keeps iptables from listing the table.
-        if stuck := kernel.existing_chains(family, flavor, table, _SERVICE_CHAINS):
-            programs.restore([Transaction(table, dict.fromkeys(stuck, ()))])
-            yield
+def _read_postrouting(family: Family, flavor: IptablesFlavor) -> Chains:
+    return Programs(family, flavor).read_existing("nat", [shared_chains.POSTROUTING])
 
 
 def _iptables_tables(family: Family, flavor: IptablesFlavor) -> Iterator[str]:
-    return (t for t in _TABLES if kernel.has_chain(family, flavor, t, *_IDENTIFYING_CHAINS))
+    return (t for t in _TABLES if kernel.has_chain(family, flavor, t, *_IDENTIFYING_CHAINS[t]))
 
 
 def _listeners() -> Iterator[str]:

@@ -54,13 +54,27 @@ def choose(settings: Settings) -> Choice:
         backends = open_backends(Choice(Mode.NFTABLES, None))
         try:
             for family in sorted({c.family for c in settings.proxy.cluster_cidrs} or {Family.IPV4}):
-                probe(backends[family], family, settings)
+                _require_gate(probe(backends[family], family, settings), family, settings)
         except UnsupportedError as error:
             why = str(error)
         else:
             return Choice(Mode.NFTABLES, None, "the kernel supports it")
     flavor, how = iptables_flavor(settings)
     return Choice(Mode.IPTABLES, flavor, f"{why}; flavour: {how}")
+
+
+def _require_gate(capabilities: Capabilities, family: Family, settings: Settings) -> None:
+    """Where iptables works, nftables mode needs labels to take kube-proxy's place in it."""
+    from kproxy.backends.iptables import kernel
+
+    flavor, _ = iptables_flavor(settings)
+    if capabilities.labels and kernel.has_extension(family, flavor, "connlabel"):
+        return
+    try:
+        probe(open_backends(Choice(Mode.IPTABLES, flavor))[family], family, settings)
+    except UnsupportedError:
+        return
+    raise UnsupportedError("this kernel lacks xt_connlabel")
 
 
 def iptables_flavor(settings: Settings) -> tuple[IptablesFlavor, str]:
@@ -105,7 +119,9 @@ def probe(backend: Backend, family: Family, settings: Settings) -> Capabilities:
 def usual_capabilities(mode: Mode) -> dict[Family, Capabilities]:
     """What a mode can do on a kernel that has every module."""
     nftables = mode is Mode.NFTABLES
-    return dict.fromkeys(Family, Capabilities(hashing=nftables, turns_in_lists=not nftables))
+    return dict.fromkeys(
+        Family, Capabilities(hashing=nftables, turns_in_lists=not nftables, labels=True)
+    )
 
 
 def capabilities(choice: Choice, settings: Settings) -> dict[Family, Capabilities]:

@@ -7,6 +7,7 @@ from contextlib import closing
 from kproxy.backends import ipvs, kube_proxy, modes
 from kproxy.backends.iptables import host
 from kproxy.config.settings import Settings
+from kproxy.core.net import Family
 from kproxy.daemon import lock as node_lock
 from kproxy.endpoint_health import observer
 from kproxy.errors import KproxyError
@@ -40,7 +41,7 @@ def _wait_for_kube_proxy() -> None:
     while steady < _STEADY_POLLS:
         time.sleep(_POLL_SECONDS)
         alone = not node_lock.running_daemon() and kube_proxy.is_running()
-        steady = steady + 1 if alone and kube_proxy.has_synced() else 0
+        steady = steady + 1 if alone and any(map(kube_proxy.has_synced, Family)) else 0
 
 
 def _remove(settings: Settings) -> None:
@@ -65,6 +66,8 @@ def _remove(settings: Settings) -> None:
 def _remove_kube_proxys(leftovers: list[str], has_ipvs: bool, settings: Settings) -> None:
     if leftovers:
         list(ipvs.replace_interface())
+        for family in Family:
+            kube_proxy.disable(family)
         list(kube_proxy.remove_leftovers())
         log.info("removed kube-proxy's %s", ", ".join(leftovers))
     if has_ipvs:
@@ -74,4 +77,4 @@ def _remove_kube_proxys(leftovers: list[str], has_ipvs: bool, settings: Settings
             log.warning("%s", error)
         else:
             log.info("removed kube-proxy's IPVS virtual servers, ipsets and rules")
-    kube_proxy.remove_mark_chain()
+    kube_proxy.remove_shared_chains()

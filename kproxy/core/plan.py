@@ -306,11 +306,6 @@ class NodePlan(Struct, frozen=True, kw_only=True):
         """Where an address that is no Service's of ours is dropped. It may be another proxy's."""
         return () if self.like_iptables else self.service_cidrs
 
-    @property
-    def service_mark(self) -> int:
-        """Tells iptables that nftables will translate a packet. Kubernetes reserves both bits."""
-        return 0x4000 if self.masquerade_mark == 0x8000 else 0x8000
-
     def in_node_port_ranges(self, ip: bytes) -> bool:
         return not self.node_port_ranges or any(ip in cidr for cidr in self.node_port_ranges)
 

@@ -90,7 +90,12 @@ class NodeProxy:
                 await self._worker.run(observer.remove_tables)
             ipvs = IpvsDrain(self._worker, self._settings.ipvs.exclude_cidrs, self._node_ips)
             takeover = Takeover(
-                self._choice, self._worker, metrics_server.released, self._others_removed, ipvs
+                self._choice,
+                self._worker,
+                metrics_server.released,
+                self._take_over,
+                self._others_removed,
+                ipvs,
             )
             await takeover.run(self._settings.sync_period)
 
@@ -138,6 +143,10 @@ class NodeProxy:
 
     def _addresses_changed(self, family: Family) -> None:
         self._proxiers[family].addresses_changed()
+
+    async def _take_over(self, has_leftovers: bool) -> None:
+        for proxier in self._proxiers.values():
+            await self._worker.run(proxier.take_over, has_leftovers)
 
     async def _others_removed(self) -> None:
         for proxier in self._proxiers.values():

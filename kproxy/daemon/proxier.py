@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
+from kproxy.backends import kube_proxy
 from kproxy.backends.base import Backend
 from kproxy.config.settings import EndpointHealthMode, Settings
 from kproxy.core.cluster import ClusterTracker
@@ -46,6 +47,7 @@ class Proxier:
         healthy: Callable[[], bool],
         coexists: bool,
     ) -> None:
+        self._family, self._backend, self._settings = family, backend, settings
         self._worker, self._traffic, self._events = worker, traffic, events
         family_metrics = FamilyMetrics(metrics, family)
         reconciler = Reconciler(backend)
@@ -63,7 +65,9 @@ class Proxier:
         relays = settings.proxy.relay_ipv6_localhost and family is Family.IPV6
         self._relay = LocalhostRelay(self._warn) if relays else None
         self.coexistence = (
-            Coexistence(family, settings, worker, family_metrics) if coexists else None
+            Coexistence(family, settings, worker, family_metrics, self.conntrack.recheck_all)
+            if coexists
+            else None
         )
         self._ejects = settings.endpoint_health is EndpointHealthMode.EJECT
         self._report: Report | None = None
@@ -84,6 +88,8 @@ class Proxier:
 
         if self.monitor and not await self.monitor.start(eject):
             self.monitor = None
+        if self.coexistence:
+            await self.coexistence.start(self._settings.proxy.capabilities[self._family])
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.loop.run(tracker, self))
             await self.loop.first_sync.wait()
@@ -101,6 +107,16 @@ class Proxier:
         self._health_checks.addresses_changed()
         self.conntrack.recheck_all()
 
+    def take_over(self, has_leftovers: bool) -> None:
+        """Put our rules in force in place of a stopped kube-proxy's.
+
+        This is one call on the worker, so that no repair sees both and gives way to kube-proxy's.
+        """
+        with self.coexistence.taking_over() if self.coexistence else nullcontext():
+            self._backend.take_over()
+            if has_leftovers:
+                kube_proxy.disable(self._family)
+
     async def others_removed(self) -> None:
         """Another proxy's rules have gone, and left their flows and their place to ours."""
         self.conntrack.recheck_all()
@@ -111,6 +127,8 @@ class Proxier:
         return self.conntrack.syncing()
 
     async def synced(self, synced: Synced) -> None:
+        if self.coexistence:
+            await self.coexistence.synced(synced)
         # Rules first: a flow deleted earlier could have returned to the same dead endpoint.
         self.conntrack.synced(synced.node, synced.changes, synced.gone)
         if synced.full:
@@ -127,8 +145,6 @@ class Proxier:
             for warning in after.warnings if after else ():
                 if after and not (before and warning in before.warnings):
                     self._warn(after, warning)
-        if self.coexistence:
-            await self.coexistence.synced(synced)
         # Only now, because the rules hold the guard that makes it safe.
         if synced.node.localhost_node_ports and not self.loop.first_sync.is_set():
             await self._worker.run(sysctls.enable_route_localnet)

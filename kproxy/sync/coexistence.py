@@ -4,17 +4,20 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
-from kproxy.backends import modes
+from kproxy.backends import kube_proxy, modes
 from kproxy.backends.base import SyncError
 from kproxy.backends.iptables.companion import Companion
-from kproxy.backends.nftables.lease import Lease
+from kproxy.backends.iptables.shared_chains import Role
+from kproxy.backends.nftables.gate import Gate
+from kproxy.backends.nftables.layout import TABLE
+from kproxy.backends.nftables.lease import Leases
 from kproxy.config.settings import IptablesFlavor, Settings
 from kproxy.core.net import Family
-from kproxy.core.plan import NodePlan, Synced
+from kproxy.core.plan import Capabilities, NodePlan, Synced
 from kproxy.host import nf_tables
 from kproxy.metrics.daemon import FamilyMetrics
 from kproxy.sync.pacing import RepairLimiter
@@ -50,23 +53,36 @@ class _Schedule:
 
 
 class Coexistence:
-    """One family's companion iptables rules and its lease, which follow other programs' changes.
+    """One family's companion iptables rules, gates and leases, which follow others' changes.
 
-    A failure here is logged and retried. It never fails a sync, as Services work without either.
+    A failure here is logged and retried. It never fails a sync: where the iptables gate cannot be
+    written, a lease and then the nftables gate let the table serve.
     """
 
     def __init__(
-        self, family: Family, settings: Settings, worker: Worker, metrics: FamilyMetrics
+        self,
+        family: Family,
+        settings: Settings,
+        worker: Worker,
+        metrics: FamilyMetrics,
+        on_repair: Callable[[], None],
     ) -> None:
         self._family, self._settings = family, settings
-        self._worker, self._metrics = worker, metrics
-        self._lease, self._nf_tables = Lease(family), nf_tables.Connection()
+        self._worker, self._metrics, self._on_repair = worker, metrics, on_repair
+        self._nf_tables = nf_tables.Connection()
+        self._leases, self._gate = Leases(family, self._nf_tables), Gate(family, self._nf_tables)
         self._node: NodePlan | None = None
         self._health_ports: Counter[int] = Counter()
         self._repairs = RepairLimiter()
         self._renewal = _Schedule(_LEASE_SECONDS)
         self._rules = {flavor: _Schedule(settings.sync_period) for flavor in IptablesFlavor}
         self._commits_seen: int | None = None
+        self._role = Role.SERVING
+
+    async def start(self, capabilities: Capabilities) -> None:
+        """Call it before the first sync, which may replace a serving table that had no gate."""
+        if capabilities.labels:
+            await self._worker.run(self._add_gate)
 
     async def synced(self, synced: Synced) -> None:
         """Open the health check ports that a sync has added, and close those that went."""
@@ -76,57 +92,113 @@ class Coexistence:
                 if plan and plan.health_check:
                     moved[plan.health_check.port] += step
         if synced.full or any(moved.values()):
-            self._health_ports += moved
+            # A new object, because the worker may be reading the old one.
+            self._health_ports = self._health_ports + moved
             await self.refresh()
 
     async def refresh(self) -> None:
         """Look at everything now."""
-        await self._worker.run(self._update, list(self._health_ports), True)
+        await self._worker.run(self._update, True)
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(FLUSH_POLL_SECONDS)
-            if await self._worker.run(self._update, list(self._health_ports), False):
+            if await self._worker.run(self._update, False):
+                self._on_repair()
                 await asyncio.sleep(self._repairs.delay(time.monotonic()))
 
+    @contextmanager
+    def taking_over(self) -> Iterator[None]:
+        """Has the table serve while the block disables kube-proxy's rules. Use on the worker."""
+        if not (self._node and (self._role is Role.YIELDING or self._companion.has_yielded)):
+            yield
+            return
+        with self._attempt(self._rules[self._flavor], f"iptables-{self._flavor} rules"):
+            self._companion.ensure(self._node, self._health_ports, Role.TAKING_OVER)
+        self._leases.renew(has_iptables_gate=self._companion.has_gate)
+        try:
+            yield
+        finally:
+            self._update(True)
+
     def close(self) -> None:
-        """Give the front place back. Call it once the worker has stopped."""
+        """Give the leases up. Call it once the worker has stopped."""
         with suppress(OSError):
-            self._lease.release()
+            self._leases.release()
+
+    @cached_property
+    def _flavor(self) -> IptablesFlavor:
+        return modes.iptables_flavor(self._settings)[0]
 
     @cached_property
     def _companions(self) -> dict[IptablesFlavor, Companion]:
-        nodes, _ = modes.iptables_flavor(self._settings)
-        return {f: Companion(self._family, f, is_nodes=f is nodes) for f in IptablesFlavor}
+        return {f: Companion(self._family, f, is_nodes=f is self._flavor) for f in IptablesFlavor}
 
-    def _update(self, health_ports: list[int], everything: bool) -> bool:
+    @property
+    def _companion(self) -> Companion:
+        return self._companions[self._flavor]
+
+    def _add_gate(self) -> None:
+        with suppress(SyncError, OSError):  # The first `_update` tries again, and reports.
+            if nf_tables.has_table(self._family, TABLE) and not kube_proxy.has_synced(self._family):
+                with suppress(SyncError):
+                    if self._companion.add_gate():
+                        return
+                self._gate.open()
+
+    def _update(self, everything: bool) -> bool:
         """Runs on the worker; returns whether it repaired anything."""
-        if self._node is None:
+        if (node := self._node) is None:
             return False
-        repaired = False
+        repaired = committed = False
         for flavor, schedule in self._rules.items():
             with self._attempt(schedule, f"iptables-{flavor} rules"):
-                changed = not schedule.failures and self._changed(flavor)
-                if everything or changed or schedule.is_due():
-                    repaired |= self._companions[flavor].ensure(self._node, health_ports)
+                committed = committed or self._others_committed()
+                if everything or schedule.is_due() or self._changed(flavor, committed):
+                    self._role = kube_proxy.our_role(self._family)
+                    repaired |= self._companions[flavor].ensure(
+                        node, self._health_ports, self._role
+                    )
                     schedule.succeeded()
+                    everything |= flavor is self._flavor
+        if everything or committed or self._renewal.is_due():
+            with self._attempt(self._renewal, "nftables gate and leases"):
+                repaired |= self._update_nftables(node)
+                self._renewal.succeeded()
         if repaired:
             self._metrics.repaired("flush")
-            text = "another program removed kproxy's %s iptables rules; they are back"
+            text = "another program removed kproxy's %s companion rules; they are back"
             log.warning(text, self._family)
-        if everything or self._renewal.is_due():
-            with self._attempt(self._renewal, "lease"):
-                self._lease.update()
-                self._renewal.succeeded()
         return repaired
 
-    def _changed(self, flavor: IptablesFlavor) -> bool:
-        if flavor is IptablesFlavor.NFT:
-            # Only a commit can change this flavour's rules.
-            seen, self._commits_seen = self._commits_seen, self._nf_tables.foreign_commits()
-            if seen == self._commits_seen:
-                return False
-        return self._companions[flavor].changed()
+    def _update_nftables(self, node: NodePlan) -> bool:
+        if self._role is Role.YIELDING:
+            self._leases.release()
+            self._gate.remove()
+            return False
+        has_gate, failures = self._companion.has_gate, self._rules[self._flavor].failures
+        # Calico takes the table of this gate to mean `mode: nftables`, so the reload lease covers
+        # a short failure of iptables.
+        needs_gate = not (node.like_iptables and (has_gate or 0 < failures < _FAILURES_TO_WARN))
+        repaired = needs_gate and node.capabilities.labels and self._gate.open()
+        if has_gate and not needs_gate:
+            self._gate.remove()
+        self._leases.renew(has_iptables_gate=has_gate)
+        return repaired
+
+    def _others_committed(self) -> bool:
+        seen, self._commits_seen = self._commits_seen, self._nf_tables.foreign_commits()
+        return seen != self._commits_seen
+
+    def _changed(self, flavor: IptablesFlavor, committed: bool) -> bool:
+        if self._rules[flavor].failures:
+            return False
+        # kube-proxy's nftables mode can sync without touching a chain of ours.
+        if committed and self._role is Role.SERVING and kube_proxy.has_nft_table(self._family):
+            return True
+        # Only a commit can change the nft flavour's rules.
+        can_have = committed or flavor is IptablesFlavor.LEGACY
+        return can_have and self._companions[flavor].changed()
 
     @contextmanager
     def _attempt(self, schedule: _Schedule, what: str) -> Iterator[None]:

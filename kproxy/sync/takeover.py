@@ -13,7 +13,7 @@ from kproxy.sync.worker import Worker
 
 log = logging.getLogger(__name__)
 
-# Once kube-proxy stops, its rules go stale while they still come before ours.
+# Once kube-proxy stops, its rules go stale while they still serve.
 _WAITING_POLL_SECONDS = 0.5
 # A kube-proxy that lacks its metrics port tries for it every five seconds.
 _PORT_OFFER_SECONDS = 7
@@ -28,11 +28,13 @@ class Takeover:
         choice: modes.Choice,
         worker: Worker,
         release_port: Callable[[], AbstractContextManager[None]],
+        take_over: Callable[[bool], Awaitable[None]],
         on_removed: Callable[[], Awaitable[None]],
         ipvs: IpvsDrain,
     ) -> None:
         self._choice, self._worker, self._ipvs = choice, worker, ipvs
         self._release_port, self._on_removed = release_port, on_removed
+        self._take_over = take_over
         self._other_modes_gone = False
         self._running = False
         # What the last removal of kube-proxy's rules left; None until one ends, and while it runs.
@@ -60,14 +62,19 @@ class Takeover:
         was_running, self._running = self._running, False
         leftovers = await asyncio.to_thread(kube_proxy.leftovers)
         if not leftovers:
+            # Our rules may have given way to some that have gone since.
+            await self._take_over(False)
+            if was_running:
+                await self._on_removed()
             self._remaining = []
         elif await self._is_running(rules_are_new=self._remaining not in (None, leftovers)):
             if not was_running:
-                log.warning("kube-proxy is running; its rules come first, and stay until it stops")
+                log.warning("kube-proxy is running; its rules serve until it stops")
             self._running, self._remaining = True, None
         else:
             before, self._remaining = self._remaining, None
             await self._ipvs.begin()
+            await self._take_over(True)
             async for _ in self._worker.each(kube_proxy.remove_leftovers()):
                 pass
             self._remaining = await asyncio.to_thread(kube_proxy.leftovers)
@@ -76,7 +83,7 @@ class Takeover:
             if self._remaining and self._remaining != before:
                 log.warning(
                     "some of kube-proxy's %s stay, but serve nothing: another program's rule "
-                    "jumps to them, or their table has rules that only nft can read",
+                    "jumps to them",
                     ", ".join(self._remaining),
                 )
                 await self._on_removed()

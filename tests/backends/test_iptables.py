@@ -281,19 +281,39 @@ def test_other_programs_rules_are_never_changed(backend, family, iptables):
     assert differences(backend) == []
     iptables("-t nat -D OUTPUT 1")
     assert backend.remove()
-    kube_proxy.remove_mark_chain()
+    kube_proxy.remove_shared_chains()
     assert rules() == before
     assert not backend.remove()
 
 
 @ipv4_only
-def test_our_hooks_go_behind_kube_proxys_and_ahead_of_the_rest(backend, family, iptables):
-    for chain in ("KUBE-SERVICES", "THEIRS"):
-        iptables(f"-t nat -N {chain}")
-        iptables(f"-t nat -A OUTPUT -j {chain}")
-    backend.resync(node_plan(family), {})
-    hooks = [line.split()[-1] for line in iptables("-t nat -S OUTPUT").splitlines()[1:]]
-    assert hooks == ["KUBE-SERVICES", "KPROXY-SERVICES", "THEIRS"]
+def test_kube_proxys_chains_are_taken_only_once_it_has_stopped(backend, family, iptables):
+    theirs = """*nat
+:THEIRS -
+:KUBE-SERVICES -
+:KUBE-NODEPORTS -
+:KUBE-POSTROUTING -
+-A OUTPUT -j THEIRS
+-A OUTPUT -m comment --comment "kubernetes service portals" -j KUBE-SERVICES
+-A OUTPUT -j THEIRS
+-A KUBE-SERVICES -j KUBE-NODEPORTS
+-A KUBE-POSTROUTING -j RETURN
+COMMIT
+"""
+
+    def goals(chain):
+        return [line.split()[-1] for line in iptables(f"-t nat -S {chain}").splitlines()[1:]]
+
+    iptables("--noflush", "-restore", theirs)
+    backend.resync(node := node_plan(family), {})
+    assert goals("KUBE-SERVICES") == ["KUBE-NODEPORTS"]
+    assert "KUBE" not in iptables("-S")
+    backend.take_over()
+    assert goals("KUBE-SERVICES") == ["KPROXY-SERVICES"]
+    assert goals("OUTPUT") == ["THEIRS", "KUBE-SERVICES", "THEIRS"]
+    assert backend.read() == render.listing(node, {})
+    assert not backend.flushed()
+    assert differences(backend) == []
 
 
 @ipv4_only
@@ -303,7 +323,7 @@ def test_a_new_hook_takes_the_old_ones_place_behind_a_network_policy(backend, fa
         iptables(f"-A FORWARD -j {chain}")
     backend.resync(node_plan(family), {})
     hooks = [line.split()[-1] for line in iptables("-S FORWARD").splitlines()[1:]]
-    assert hooks == ["POLICY", "KPROXY-FORWARD", "FIREWALL"]
+    assert hooks == ["POLICY", "KUBE-PROXY-FIREWALL", "KUBE-FORWARD", "FIREWALL"]
 
 
 @pytest.mark.parametrize(
@@ -372,11 +392,13 @@ def test_missing_matches_are_reported_and_then_neither_used_nor_drift(
     backend, family, iptables, monkeypatch
 ):
     absent = ("recent", "nfacct", "sctp")
-    assert backend.probe(node_plan(family)) == Capabilities(hashing=False, turns_in_lists=True)
+    assert backend.probe(node_plan(family)) == Capabilities(
+        hashing=False, turns_in_lists=True, labels=True
+    )
     monkeypatch.setattr(kernel, "has_extension", lambda _f, _l, name: name not in absent)
     capabilities = backend.probe(node_plan(family))
     assert capabilities == Capabilities(
-        hashing=False, affinity=False, sctp=False, turns_in_lists=True
+        hashing=False, affinity=False, sctp=False, turns_in_lists=True, labels=True
     )
     node = node_plan(family, capabilities=capabilities)
     (port,) = simple_service(family, 1).ports

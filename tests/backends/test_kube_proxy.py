@@ -10,6 +10,7 @@ import pytest
 
 from kproxy.backends import kube_proxy
 from kproxy.backends.base import SyncError
+from kproxy.core.net import Family
 
 KEPT = """*mangle
 :KUBE-IPTABLES-HINT -
@@ -38,6 +39,7 @@ COMMIT
 COMMIT
 *nat
 :KUBE-SERVICES -
+:KUBE-NODEPORTS -
 :KUBE-SVC-A -
 :KUBE-SEP-A -
 :KUBE-SVL-A -
@@ -56,6 +58,12 @@ LISTEN = "import socket; s = socket.create_server(('127.0.0.1', 10249)); print(f
 def inside(netns):
     with netns.entered():
         yield
+
+
+def remove_all():
+    for family in Family:
+        kube_proxy.disable(family)
+    list(kube_proxy.remove_leftovers())
 
 
 @contextmanager
@@ -78,41 +86,42 @@ def test_its_chains_go_and_everyone_elses_stay(netns, family, name, flavor):
     assert kube_proxy.leftovers() == []
     netns.run(f"{name}-{flavor}-restore", "-w", "--noflush", input=LEFT)
     assert kube_proxy.leftovers() == [f"{family} iptables chains ({flavor})"]
-    list(kube_proxy.remove_leftovers())
-    kube_proxy.remove_mark_chain()
+    remove_all()
+    kube_proxy.remove_shared_chains()
     assert rules() == before
     assert kube_proxy.leftovers() == []
 
 
 def test_the_mark_chain_goes_once_nothing_jumps_to_it(netns):
     netns.run("iptables-nft", "-t", "nat", "-N", "KUBE-MARK-MASQ")
-    kube_proxy.remove_mark_chain()
+    kube_proxy.remove_shared_chains()
     assert "KUBE" not in netns.run("iptables-nft", "-t", "nat", "-S")
 
 
-def test_a_ruleset_that_cannot_go_keeps_no_other(netns):
-    netns.run("ip6tables-nft-restore", "--noflush", input=KEPT + LEFT)
-    own = "nft.cmd('add table ip kube-proxy { flags owner; }'); print(flush=True); input()"
+def test_a_table_that_cannot_go_is_named(netns):
+    table = "add table ip kube-proxy { flags owner; chain services {}; }"
+    own = f"nft.cmd('{table}'); print(flush=True); input()"
     with running("/usr/bin/python3", "-c", f"import nftables; nft = nftables.Nftables(); {own}"):
         with pytest.raises(SyncError, match="flags owner"):
-            list(kube_proxy.remove_leftovers())
+            remove_all()
         assert kube_proxy.leftovers() == ["IPv4 nftables table"]
 
 
-def test_its_services_go_even_from_a_table_that_iptables_cannot_list(netns):
+def test_its_chains_go_even_from_a_table_that_iptables_cannot_list(netns):
     netns.run("iptables-nft-restore", "--noflush", input=KEPT + LEFT)
     netns.run("nft", "add rule ip nat OUTPUT ct state established accept")
-    list(kube_proxy.remove_leftovers())
-    assert "jump" not in netns.run("nft", "list chain ip nat KUBE-SERVICES")
+    remove_all()
+    assert kube_proxy.leftovers() == []
+    assert "KUBE-SERVICES" not in netns.run("nft", "list table ip nat")
 
 
 def test_its_nftables_tables_go_without_any_program(netns, monkeypatch):
     netns.run("nft", "add table ip kube-proxy; add table ip6 kube-proxy; add table ip theirs")
-    netns.run("nft", "add chain ip kube-proxy output { type nat hook output priority -100; }")
+    netns.run("nft", "add chain ip kube-proxy services; add chain ip6 kube-proxy services")
     with monkeypatch.context() as patch:
         patch.setenv("PATH", "")
         assert kube_proxy.leftovers() == ["IPv4 nftables table", "IPv6 nftables table"]
-        list(kube_proxy.remove_leftovers())
+        remove_all()
     assert netns.run("nft", "list tables") == "table ip theirs\n"
 
 

@@ -5,8 +5,9 @@ import re
 import pytest
 
 from kproxy.backends.nftables.backend import NftablesBackend, Session
-from kproxy.backends.nftables.lease import Lease
+from kproxy.backends.nftables.lease import Leases
 from kproxy.core.net import Family
+from kproxy.host.nf_tables import Connection
 from kproxy.sync.reconciler import Reconciler
 from tests.objects import Objects
 
@@ -15,7 +16,7 @@ from tests.objects import Objects
 def lease(netns):
     with netns.entered():
         Reconciler(NftablesBackend(Family.IPV4, Session())).sync(Objects().tracker.drain())
-        yield Lease(Family.IPV4)
+        yield Leases(Family.IPV4, Connection())
 
 
 def add_chain(netns, table, chain="theirs", hook="nat hook prerouting priority -100"):
@@ -23,8 +24,10 @@ def add_chain(netns, table, chain="theirs", hook="nat hook prerouting priority -
 
 
 def seconds_left(netns):
-    found = re.search(r"expires (\d+)s", netns.run("nft", "list set ip kproxy lease"))
-    return int(found[1]) if found else 0
+    found = re.search(
+        r"\b(0x0+|0) timeout \w+ expires (\d+)s", netns.run("nft", "list set ip kproxy lease")
+    )
+    return int(found[2]) if found else 0
 
 
 @pytest.mark.parametrize(
@@ -40,17 +43,21 @@ def seconds_left(netns):
     ],
 )
 def test_only_another_tables_nat_chain_at_a_standard_priority_needs_it(netns, lease, chain, taken):
-    lease.update()
+    lease.renew(has_iptables_gate=True)
     add_chain(netns, *chain)
-    lease.update()
+    lease.renew(has_iptables_gate=True)
     assert bool(seconds_left(netns)) == taken
 
 
-def test_it_is_renewed_before_it_runs_out_and_given_up_for_kube_proxy(netns, lease):
+def test_it_is_taken_where_no_iptables_rule_keeps_later_nat_off_services(netns, lease):
+    lease.renew(has_iptables_gate=False)
+    assert seconds_left(netns)
+
+
+def test_it_is_renewed_before_it_runs_out_and_can_be_given_up(netns, lease):
     add_chain(netns, "ip theirs")
     netns.run("nft", "add element ip kproxy lease { 0 timeout 10s }")
-    lease.update()
+    lease.renew(has_iptables_gate=True)
     assert seconds_left(netns) > 10
-    netns.run("nft", "add table ip kube-proxy")
-    lease.update()
-    assert seconds_left(netns) == 0
+    lease.release()
+    assert "expires" not in netns.run("nft", "list set ip kproxy lease")

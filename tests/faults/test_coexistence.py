@@ -1,5 +1,6 @@
 """Keeping kube-proxy's place as other programs change their rules, and giving it back."""
 
+import re
 import signal
 import sys
 
@@ -42,6 +43,47 @@ def test_the_firewall_is_opened_again_after_a_reload_and_in_either_flavour(unset
     assert doctor(proxy, "firewall") == {"ok"}
     proxy.run("iptables", "-w", "-I", "FORWARD", "-j", "REJECT")
     assert doctor(proxy, "firewall") == {"ok", "FAIL"}
+
+
+@pytest.mark.only_in_mode("iptables")
+def test_services_are_served_through_a_reload_that_wipes_iptables(unset):
+    service, proxy = unset.load_balancer("b1"), unset.proxy
+    proxy.process.send_signal(signal.SIGSTOP)  # so that nothing is repaired
+    unset.defer(proxy.process.send_signal, signal.SIGCONT)
+    proxy.run("iptables-restore", "--wait", input="*mangle\nCOMMIT\n*nat\nCOMMIT\n")
+    assert not proxy.run("iptables", "-w", "-t", "nat", "-S").count("KUBE-")
+    unset.expect(["pod", "node-a", "outside"], service.frontends, {"b1"})
+
+
+@pytest.mark.only_in_mode("iptables-nft")
+@pytest.mark.parametrize("mode", ["", "iptables"])
+@pytest.mark.parametrize("in_built_in_chain", [False, True], ids=["own-chain", "built-in-chain"])
+def test_rules_that_only_nft_can_read_stop_nothing(fresh_cluster, mode, in_built_in_chain):
+    """Tailscale's nftables mode writes such rules into iptables' tables."""
+    cluster, proxy = fresh_cluster, fresh_cluster.proxy
+    native = "ip saddr { 192.0.2.1, 192.0.2.3 } return"
+    proxy.process.stop()
+    assert rules.kproxy(proxy, "--cleanup").returncode == 0
+    for table, hook in (("nat", "PREROUTING"), ("nat", "POSTROUTING"), ("filter", "FORWARD")):
+        theirs = f"ts-{hook.lower()}"
+        proxy.run("iptables", "-t", table, "-N", theirs)
+        proxy.run("iptables", "-t", table, "-A", hook, "-j", theirs)
+        proxy.run("nft", f"add rule ip {table} {hook if in_built_in_chain else theirs} {native}")
+    proxy.run("iptables", "-P", "FORWARD", "DROP")
+    before = proxy.run("nft", "--stateless", "list chain ip nat PREROUTING")
+
+    for _ in range(2):  # The second start must find the first one's jumps.
+        proxy.restart(f"--proxy-mode={mode}", *FLAGS)
+    service = cluster.service("b1", type="NodePort")
+    cluster.expect("outside", service.node_port, {"b1"}, masqueraded=True)
+    assert proxy.run("nft", "list chain ip nat PREROUTING").count("jump KUBE-SERVICES") == 1
+    assert rules.differences(proxy) == ""
+    assert not re.search("ERROR|another program|cannot (keep|remove)", proxy.process.output())
+
+    proxy.process.stop()
+    assert rules.kproxy(proxy, "--cleanup").returncode == 0
+    assert not re.search("KUBE-|kproxy", proxy.run("nft", "list ruleset"), re.IGNORECASE)
+    assert proxy.run("nft", "--stateless", "list chain ip nat PREROUTING") == before
 
 
 @pytest.mark.only_in_mode("iptables")

@@ -12,7 +12,7 @@ pytestmark = in_one_setup
 WATCH = "kproxy.sources.feed:Feed.update"
 SYNC = "kproxy.sync.reconciler:Reconciler.sync"
 POLL = "kproxy.sync.reconciler:Reconciler.flushed"
-TAKEOVER = "kproxy.backends.kube_proxy._remove_nft_table"
+TAKEOVER = "kproxy.backends.kube_proxy.disable"
 CLEANER = "kproxy.host.conntrack.flows"
 
 
@@ -46,7 +46,7 @@ def test_a_takeover_that_hangs_fails_livez(cluster, tmp_path):
     switch, proxy = tmp_path / "switch", cluster.proxy
     switch.touch()
     proxy.process.stop()
-    proxy.run("nft", "add table ip kube-proxy")
+    proxy.run("nft", "add table ip kube-proxy; add chain ip kube-proxy services")
     cluster.defer(proxy.run, "nft", "delete table ip kube-proxy")
     with sabotaged(proxy, saboteur.hang_in, switch, TAKEOVER):
         wait.eventually(lambda: proxy.health("/livez").status, 503)

@@ -1,17 +1,53 @@
 """One writer's rules giving way to another's: kube-proxy's, or kproxy's of another mode."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 
 from hack.testbed import rules, wait
-from hack.testbed.probe import DROPPED, UNROUTED
+from hack.testbed.probe import DROPPED, REFUSED, UNROUTED
 from hack.testbed.proxy import Implementation, Proxy, Setup
 from hack.testbed.workload import Workload
 from tests.faults import saboteur
 from tests.faults.support import FLAGS, RATE, in_one_setup, logged, nothing_lost, sabotaged
 
 NFTABLES, IPTABLES_NFT, IPTABLES_LEGACY = Setup
+
+
+def kube_proxy_beside(ours, mode, folder):
+    iptables = IPTABLES_LEGACY if ours.setup is IPTABLES_LEGACY else IPTABLES_NFT
+    setup = NFTABLES if mode == "nftables" else iptables
+    theirs = Proxy(ours.node, Implementation.KUBE_PROXY, setup, folder, ours.source)
+    theirs.env = ours.env  # the node's flavour of iptables, and its lock
+    return theirs
+
+
+class StaleServices:
+    """Services that change once kproxy has stopped, so that its rules for them are wrong."""
+
+    def __init__(self, cluster):
+        self._cluster = cluster
+        with cluster.batch():
+            self._guarded, self._emptied, self._deleted, self._filled = (
+                cluster.load_balancer(*pods) for pods in (["a1"], ["a1"], ["a1"], [])
+            )
+
+    def change_and_expect_kube_proxy_to_decide(self):
+        cluster, gone = self._cluster, self._deleted.load_balancer_ip
+        with cluster.unsynced():
+            self._guarded.update(loadBalancerSourceRanges=[f"{cluster.address('outside')}/32"])
+            self._emptied.set_endpoints()
+            self._deleted.delete()
+            self._filled.set_endpoints("a2")
+        wanted = {
+            ("outside", self._guarded.load_balancer_ip): "a1",
+            ("stranger", self._guarded.load_balancer_ip): DROPPED,
+            ("outside", self._emptied.node_port): REFUSED,
+            ("pod", gone): UNROUTED,
+            ("pod", self._filled.cluster_ip): "a2",
+        }
+        wait.eventually(lambda: {pair: cluster.probe(*pair).outcome for pair in wanted}, wanted)
 
 
 @pytest.mark.parametrize("their_mode", ["nftables", "iptables"])
@@ -23,42 +59,57 @@ def test_handing_back_to_kube_proxy_and_taking_over_again(
     cluster.use_flags(*flags)
     written = {("kproxy", NFTABLES if mode_flags else ours.setup)}
     wait.eventually(partial(rules.installed, ours), written)
-    iptables = IPTABLES_LEGACY if ours.setup is IPTABLES_LEGACY else IPTABLES_NFT
-    setup = NFTABLES if their_mode == "nftables" else iptables
-    theirs = Proxy(ours.node, Implementation.KUBE_PROXY, setup, tmp_path, ours.source)
-    theirs.env["XTABLES_LOCKFILE"] = ours.env["XTABLES_LOCKFILE"]
-    workload, web = Workload(cluster), cluster.load_balancer("a1")
+    theirs = kube_proxy_beside(ours, their_mode, tmp_path)
+    workload, web, stale = Workload(cluster), cluster.load_balancer("a1"), StaleServices(cluster)
     ours.run("iptables", "-w", "-t", "mangle", "-N", "KUBE-IPTABLES-HINT")
     # This fails if the chain has gone.
     cluster.defer(ours.run, "iptables", "-w", "-t", "mangle", "-X", "KUBE-IPTABLES-HINT")
-
-    def follows(endpoint):
-        with cluster.unsynced():
-            web.set_endpoints(endpoint)
-        wait.eventually(
-            lambda: {cluster.probe("pod", t).outcome for t in web.frontends}, {endpoint}
-        )
+    # kube-proxy's nftables mode deletes the iptables chains before it has written its own rules.
+    has_gap = their_mode == "nftables" and ours.setup is not NFTABLES
 
     with nothing_lost(workload.stream(RATE)) as stream:
         ours.process.stop()
-        theirs.start()
-        cluster.defer(theirs.process.kill)
-        theirs.wait_ready()
-        follows("a2")  # although our rules still say a1
+        stream.lap()
+        with rules.damaged(ours, stream) if has_gap else nullcontext():
+            theirs.start()
+            cluster.defer(theirs.process.kill)
+            theirs.wait_ready()
+            if has_gap:
+                ours.run("sh", "-c", "conntrack -D -p tcp --state SYN_SENT || true")
+        stale.change_and_expect_kube_proxy_to_decide()
         assert rules.kproxy(ours, "--cleanup").returncode == 0
-        assert rules.installed(ours) == {("kube-proxy", setup)}
+        assert rules.installed(ours) == {("kube-proxy", theirs.setup)}
         stream.lap()
 
         ours.start(*flags)
         logged(ours.process, "kube-proxy is running")
-        assert rules.installed(ours) == {("kube-proxy", setup), *written}
+        assert rules.installed(ours) == {("kube-proxy", theirs.setup), *written}
         stream.lap()
         theirs.process.kill()
         logged(ours.process, "removed kube-proxy's")
         assert rules.installed(ours) == written
-        follows("a3")
+        web.set_endpoints("a3")
+        cluster.expect("pod", web.frontends, {"a3"})
     ours.wait_ready()  # the health port has changed hands too
+    assert rules.differences(ours) == ""
     assert "ERROR" not in ours.process.output()
+
+
+@pytest.mark.parametrize("their_mode", ["nftables", "iptables"])
+@pytest.mark.usefixtures("fit_for_kube_proxy")
+def test_a_kube_proxy_that_starts_before_kproxy_stops_decides_alone(cluster, their_mode, tmp_path):
+    ours, stale = cluster.proxy, StaleServices(cluster)
+    theirs = kube_proxy_beside(ours, their_mode, tmp_path)
+    theirs.start()
+    try:
+        logged(ours.process, "kube-proxy is running")
+        wait.eventually(lambda: rules.in_force(ours), False)
+        ours.process.stop()
+        stale.change_and_expect_kube_proxy_to_decide()
+    finally:
+        theirs.process.kill()
+        ours.restart(*FLAGS)
+    logged(ours.process, "removed kube-proxy's")
 
 
 @in_one_setup

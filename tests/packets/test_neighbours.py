@@ -140,6 +140,36 @@ def test_other_programs_mark_bits_are_kept(cluster):
     assert changed() == 0
 
 
+@pytest.mark.parametrize("mark", ["0x1bd20", "0xffffbfff"])
+def test_a_vpn_that_forwards_only_its_own_mark_reaches_a_node_port(cluster, family, mark):
+    """As NetBird does. The second mark has every bit but the masquerade bit."""
+    service = cluster.service("a1", type="NodePort", externalTrafficPolicy="Local")
+    add_rule(cluster, f"-t mangle -A PREROUTING -i eth0 -j MARK --set-mark {mark}")
+    add_chain(cluster, "type filter hook forward priority 0", f"iifname eth0 mark != {mark} drop")
+    cluster.expect("outside", service.node_port, {"a1"})
+
+
+@like_iptables
+def test_a_marked_packet_that_is_no_services_meets_the_later_nat_rules(cluster):
+    add_rule(cluster, "-t mangle -A PREROUTING -i eth0 -j MARK --set-mark 0xffffbfff")
+    neighbours.host_port(cluster, 81, "a2")
+    cluster.expect("outside", Target(cluster.address("node-a"), 81), {"a2"})
+
+
+@like_iptables
+@pytest.mark.parametrize("has_nat_table", [False, True], ids=["alone", "beside-a-nat-table"])
+def test_an_accept_in_front_of_the_proxy_exempts_an_address(cluster, family, has_nat_table):
+    """As Cilium's IPsec has."""
+    if has_nat_table:
+        add_chain(cluster, "type nat hook prerouting priority dstnat", "counter")
+    service = cluster.load_balancer("a1", externalTrafficPolicy="Local")
+    exempt = service.load_balancer_ip
+    for chain in ("PREROUTING", "OUTPUT"):
+        add_rule(cluster, f"-t nat -I {chain} -d {exempt.address} -j ACCEPT")
+    cluster.expect(CLIENTS, service.external_ip, {"a1"})
+    assert "a1" not in {cluster.probe(client, exempt).outcome for client in CLIENTS}
+
+
 @like_iptables
 def test_others_can_ask_for_masquerade_through_kube_mark_masq(cluster, family):
     target = Target(cluster.address("a1"), 8080)

@@ -6,15 +6,17 @@ from contextlib import closing
 from unittest.mock import Mock
 
 import pytest
+from msgspec.structs import replace
 
 from hack.testbed import wait
+from kproxy.backends.base import SyncError
 from kproxy.backends.iptables import kernel
 from kproxy.backends.iptables.programs import Programs
 from kproxy.config.flags import parse_flags
 from kproxy.config.load import load
 from kproxy.core.net import Family
 from kproxy.core.node import NodeInfo, plan_node
-from kproxy.core.plan import HealthCheck, Synced
+from kproxy.core.plan import Capabilities, HealthCheck, Synced
 from kproxy.sync import coexistence
 from kproxy.sync.worker import Worker
 
@@ -29,8 +31,9 @@ def run(netns, monkeypatch):
     async def serve(flags, syncs, until):
         settings = load(parse_flags([*FLAGS, *flags]).flags).settings
         with closing(Worker()) as worker:
-            subject = coexistence.Coexistence(Family.IPV4, settings, worker, Mock())
+            subject = coexistence.Coexistence(Family.IPV4, settings, worker, Mock(), Mock())
             node = plan_node(Family.IPV4, settings.proxy, NodeInfo(), ())
+            node = replace(node, capabilities=Capabilities(labels=True))
             await subject.synced(Synced(node, [], set(), full=True))
             for change in syncs:
                 await subject.synced(Synced(node, [change], set(), full=False))
@@ -79,11 +82,16 @@ def test_a_write_that_races_with_a_reload_is_soon_tried_again(netns, run, monkey
     assert "cannot keep" not in caplog.text
 
 
-def test_a_nat_table_that_iptables_cannot_read_leaves_the_firewall_open(netns, run, caplog):
-    native = "type nat hook output priority -100; tcp dport { 1, 2 } redirect"
-    netns.run("nft", f"add table ip nat; add chain ip nat OUTPUT {{ {native}; }}")
-    run(until=lambda: "incompatible" in caplog.text)
-    assert opened(netns) == {"INPUT", "FORWARD"}
+def test_without_iptables_the_gate_is_in_nftables_until_iptables_works(netns, run, monkeypatch):
+    def has_gate():
+        return "kube-proxy" in netns.run("nft", "list tables")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Programs, "restore", Mock(side_effect=SyncError("it is missing")))
+        run(until=has_gate)
+    run()
+    assert "kube-proxy" not in netns.run("nft", "list tables")
+    assert "KPROXY-NFT-GATE" in netns.run("iptables-nft", "-t", "nat", "-S", "KUBE-SERVICES")
 
 
 def test_the_other_flavour_is_opened_only_where_it_refuses_everything(netns, run):

@@ -21,7 +21,8 @@ class NoMoreLooksError(Exception):
 
 
 def taking_over(release_port, on_removed, ipvs=None):
-    return takeover.Takeover(NFTABLES, Worker(), release_port, on_removed, ipvs or AsyncMock())
+    ipvs = ipvs or AsyncMock()
+    return takeover.Takeover(NFTABLES, Worker(), release_port, AsyncMock(), on_removed, ipvs)
 
 
 @pytest.mark.parametrize(

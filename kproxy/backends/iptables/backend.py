@@ -6,8 +6,9 @@ from contextlib import contextmanager, suppress
 
 from prometheus_client import CollectorRegistry
 
+from kproxy.backends import kube_proxy
 from kproxy.backends.base import CounterKind, Listing, SyncError, UnsupportedError
-from kproxy.backends.iptables import counters, kernel, layout, skeleton
+from kproxy.backends.iptables import counters, kernel, layout, shared_chains, skeleton
 from kproxy.backends.iptables.commits import transactions
 from kproxy.backends.iptables.counters import Counts
 from kproxy.backends.iptables.describe import describe, dispatches
@@ -17,7 +18,6 @@ from kproxy.backends.iptables.metrics import metrics_in
 from kproxy.backends.iptables.programs import Programs, RestoreError
 from kproxy.backends.iptables.rehearsal import rehearse
 from kproxy.backends.iptables.ruleset import Delta, Ruleset
-from kproxy.backends.iptables.saved import BUILT_IN, Chains, target
 from kproxy.config.settings import IptablesFlavor
 from kproxy.core.least_connections import CatchUp, counted_pools
 from kproxy.core.net import Family
@@ -47,6 +47,8 @@ class IptablesBackend:
         self._ruleset: Ruleset | None = None
         # None whenever we do not know what the kernel holds.
         self._drift: Drift | None = None
+        # The tables whose shared chains do not lead to our rules, because kube-proxy has synced.
+        self._yielded: set[str] = set()
 
     def probe(self, node: NodePlan) -> Capabilities:
         self._programs.require()
@@ -65,7 +67,11 @@ class IptablesBackend:
                 f"({self._flavor}); load their modules, or try the other flavour"
             )
         return Capabilities(
-            hashing=False, affinity=self._has("recent"), sctp=self._has("sctp"), turns_in_lists=True
+            hashing=False,
+            affinity=self._has("recent"),
+            sctp=self._has("sctp"),
+            turns_in_lists=True,
+            labels=self._has("connlabel"),
         )
 
     def prepare(self) -> None:
@@ -78,12 +84,15 @@ class IptablesBackend:
             ruleset = Ruleset(node, self._inspect_host())
             drift = Drift(self._family, self._flavor, self._programs)
             found = {table: self._programs.read(table) for table in layout.TABLES}
-        before = {table: layout.ours(chains) for table, chains in found.items()}
-        after = ruleset.fill(plans)
+            role = kube_proxy.our_role(self._family)
+        before, after = layout.no_chains(), ruleset.fill(plans)
+        self._yielded = {table for table in found if not role.may_write(table, found[table])}
         for table, chains in found.items():
-            after[table] |= {
-                name: () for name in _jumped_to_by_others(chains) if name not in after[table]
-            }
+            if table in self._yielded:
+                before[table] = layout.ours(chains)
+            else:
+                before[table] = layout.ours(chains, shared_chains.BY_TABLE[table])
+                after[table] = skeleton.with_shared_chains(table, after[table])
         try:
             self._write(drift, Delta(before, after), found)
         except RestoreError as error:
@@ -115,6 +124,19 @@ class IptablesBackend:
     def rehearse(self, node: NodePlan, plans: Sequence[ServicePlan]) -> None:
         rehearse(self._programs, node, plans)
 
+    def take_over(self) -> None:
+        if not (self._drift and self._yielded):
+            return
+        before, after, found = layout.no_chains(), layout.no_chains(), layout.no_chains()
+        for table in self._yielded:
+            shared = shared_chains.BY_TABLE[table]
+            with _reading():
+                found[table] = self._programs.read_existing(table, (*layout.HOOKS[table], *shared))
+            before[table] = layout.ours(found[table], shared)
+            after[table] = skeleton.with_shared_chains(table, layout.ours(found[table]))
+        self._write(self._drift, Delta(before, after), found)
+        self._yielded.clear()
+
     def catch_up(self, lists: Sequence[CatchUp]) -> None:
         try:
             for _, frontend, pool, turns in lists:
@@ -135,7 +157,11 @@ class IptablesBackend:
 
     def flushed(self) -> bool:
         with _reading():
-            return self._drift is not None and self._drift.flushed()
+            if not self._drift:
+                return False
+            # kube-proxy's nftables mode can sync without touching a chain of ours.
+            overtaken = not self._yielded and kube_proxy.has_nft_table(self._family)
+            return overtaken or self._drift.flushed()
 
     def audit(self) -> Iterator[str | None]:
         if drift := self._drift:
@@ -213,13 +239,6 @@ def _refusal(ruleset: Ruleset, error: RestoreError, plans: Iterable[ServicePlan]
 
 def _frontends(plans: Iterable[ServicePlan]) -> set[Frontend]:
     return {each.frontend for plan in plans for _, each in plan.frontends()}
-
-
-def _jumped_to_by_others(chains: Chains) -> Iterator[str]:
-    """Chains of ours that cannot be deleted, because another program's chain jumps to them."""
-    for name, rules in chains.items():
-        if name not in BUILT_IN and not layout.is_ours(name):
-            yield from map(target, layout.our_rules(name, rules))
 
 
 def _count_rules(chains: Mapping[str, tuple[str, ...]]) -> int:

@@ -1,5 +1,7 @@
 """Orders a change into commits, between which the rules still serve."""
 
+from collections.abc import Iterable
+
 from kproxy.backends import kube_proxy
 from kproxy.backends.iptables import layout, skeleton
 from kproxy.backends.iptables.layout import Tables
@@ -18,7 +20,7 @@ _AHEAD_OF_NAT = (
 
 
 def transactions(delta: Delta, found: Tables) -> list[Transaction]:
-    """`found` is what the kernel holds. Only its built-in chains matter, and only to a new hook.
+    """`found` is what the kernel holds, if known. It matters to new jumps and deleted chains.
 
     Filter gains its new refusals before nat stops translating, and loses the old ones after nat
     starts. So no packet slips by both, and none that nat serves is refused.
@@ -51,8 +53,20 @@ def transaction(table: str, before: Chains, after: Chains, found: Chains) -> Tra
             edits += [f"-D {name} {rule}" for rule in old]
             position = _position(found.get(name, ()), old)
             edits += [f"-I {name} {position} {rule}" for rule in reversed(new)]
-    delete = tuple(name for name in before if name not in after and name not in BUILT_IN)
-    return Transaction(table, _altered(before, after), tuple(edits), delete)
+    gone = [name for name in before if name not in after and name not in BUILT_IN]
+    # A chain that another program's rule jumps to cannot be deleted, only emptied.
+    kept = (
+        {target(r) for n, rules in found.items() for r in _others(n, rules, before)} if gone else ()
+    )
+    write = _altered(before, after | {name: () for name in gone if name in kept})
+    return Transaction(table, write, tuple(edits), tuple(n for n in gone if n not in kept))
+
+
+def _others(name: str, rules: Rules, ours: Chains) -> Iterable[str]:
+    """The rules of a chain that are not ours."""
+    if name in BUILT_IN:
+        return (rule for rule in rules if rule not in ours.get(name, ()))
+    return () if name in ours else rules
 
 
 def _altered(before: Chains, after: Chains) -> Chains:
@@ -62,9 +76,8 @@ def _altered(before: Chains, after: Chains) -> Chains:
 def _position(found: Rules, old: Rules) -> int:
     """Where a jump goes among the rules that remain once the `old` ones are deleted.
 
-    It takes the place of ours, or goes behind a proxy that it replaces, whose rules are the current
-    ones while they exist. So what was put in front of the proxy, such as a network policy, stays
-    there. With no such place it goes first.
+    It goes behind the last jump of either proxy, or takes its place. So what was put in front of
+    the proxy, such as a network policy, stays there. With no such place it goes first.
     """
     position = passed = 0
     for rule in found:

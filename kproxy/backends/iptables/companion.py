@@ -6,138 +6,205 @@ iptables' nat table. These rules do both for it. Only the health check ports gro
 
 from collections.abc import Collection
 
-from kproxy.backends.iptables import host, kernel, layout, skeleton
+from kproxy.backends import labels
+from kproxy.backends.iptables import host, kernel, layout, shared_chains, skeleton
 from kproxy.backends.iptables.commits import transaction
+from kproxy.backends.iptables.layout import HOOK_COMMENT
 from kproxy.backends.iptables.programs import Programs
-from kproxy.backends.iptables.saved import Chains, Rules, target
+from kproxy.backends.iptables.saved import BUILT_IN, Chains, target
+from kproxy.backends.iptables.shared_chains import Role
 from kproxy.config.settings import IptablesFlavor
 from kproxy.core.net import Family
 from kproxy.core.plan import NodePlan
 
-_SERVICES, _POSTROUTING, _INPUT, _FORWARD = (
-    layout.COMPANION_PREFIX + name for name in ("SERVICES", "POSTROUTING", "INPUT", "FORWARD")
+_LOADED, _GATE, _SKIP, _POSTROUTING, _INPUT, _FORWARD, _LAYOUT_2_SERVICES = (
+    layout.COMPANION_PREFIX + name
+    for name in ("LOADED", "GATE", "SKIP", "POSTROUTING", "INPUT", "FORWARD", "SERVICES")
 )
-# By table: the built-in chains that we jump from, and the chains that we write.
-_HOOKS = {"nat": ("PREROUTING", "OUTPUT", "POSTROUTING"), "filter": ("INPUT", "FORWARD")}
-_CHAINS = {"nat": (_SERVICES, _POSTROUTING, layout.MARK_MASQ), "filter": (_INPUT, _FORWARD)}
+_CHAINS = {
+    "nat": (_GATE, _SKIP, _POSTROUTING, _LAYOUT_2_SERVICES),
+    "mangle": (_LOADED,),
+    "filter": (_INPUT, _FORWARD),
+}
 
 
 class Companion:
     """Keeps one family's companion rules in place, in one flavour of iptables.
 
-    The flavour that the node uses gets them all, if it is to be like kube-proxy's iptables mode.
-    Otherwise nat gets its share only while other programs have rules in it, and a chain of filter
-    only while it refuses everything.
+    The flavour that the node uses has them in kube-proxy's chains. In the other flavour, nat gets
+    a rule only while other programs have rules there, and a chain of filter only while it refuses
+    everything.
     """
 
     def __init__(self, family: Family, flavor: IptablesFlavor, *, is_nodes: bool) -> None:
-        self._family, self.flavor, self._is_nodes = family, flavor, is_nodes
+        self._family, self._flavor, self._is_nodes = family, flavor, is_nodes
         # These syncs share their thread with those of Services, which must not wait long.
         self._programs = Programs(family, flavor, lock_wait=1)
         self._written: dict[str, Chains] = {}
         self._fingerprints: dict[str, object] = {}
+        self._yielded: set[str] = set()
+
+    @property
+    def has_gate(self) -> bool:
+        """Whether the last `ensure` left the rule that lets the nftables table translate."""
+        return shared_chains.SERVICES in self._written.get("nat", ())
+
+    @property
+    def has_yielded(self) -> bool:
+        """Whether the last `ensure` left some table to kube-proxy."""
+        return bool(self._yielded)
 
     def changed(self) -> bool:
         """Whether anyone may have changed our chains since `ensure`. It starts no program."""
-        return any(self._fingerprint(table) != self._fingerprints.get(table) for table in _HOOKS)
+        return any(self._fingerprint(table) != self._fingerprints.get(table) for table in _CHAINS)
 
-    def ensure(self, node: NodePlan, health_ports: Collection[int]) -> bool:
+    def add_gate(self) -> bool:
+        """Write only the gate, unless some proxy has that chain. Return whether one can be had."""
+        if not kernel.has_extension(self._family, self._flavor, "connlabel"):
+            return False
+        if not kernel.has_chain(self._family, self._flavor, "nat", shared_chains.SERVICES):
+            self._programs.restore([transaction("nat", {}, _gate(), self._read("nat"))])
+        return True
+
+    def ensure(self, node: NodePlan, health_ports: Collection[int], role: Role) -> bool:
         """Write what is missing; return whether another program had removed it."""
         try:
-            repaired = self._ensure("nat", node, health_ports)
+            repaired = self._ensure("nat", node, health_ports, role)
+            repaired |= self._ensure("mangle", node, health_ports, role)
         finally:
             # Trouble with nat is no reason to leave the firewall shut.
-            reopened = self._ensure("filter", node, health_ports)
+            reopened = self._ensure("filter", node, health_ports, role)
         return repaired or reopened
 
     def remove(self) -> bool:
         """Delete the rules; return whether there were any."""
         commits = [
             commit
-            for table in _HOOKS
-            if kernel.has_chain(self._family, self.flavor, table, *_CHAINS[table][:2])
+            for table in _CHAINS
+            if kernel.has_chain(self._family, self._flavor, table, *_CHAINS[table])
             for commit in self._programs.remove(table, _is_ours)
         ]
         return bool(commits)
 
-    def _ensure(self, table: str, node: NodePlan, health_ports: Collection[int]) -> bool:
-        fingerprint = self._fingerprint(table)
+    def _ensure(
+        self, table: str, node: NodePlan, health_ports: Collection[int], role: Role
+    ) -> bool:
+        written, fingerprint = self._written.pop(table, None), self._fingerprint(table)
         found = self._read(table) if fingerprint else {}
-        before = _ours(found)
-        if table == "filter":
-            wanted = _filter(node, health_ports, self._hooks_to_open(node))
-        elif self._is_nodes and node.like_iptables:
-            wanted = {**_nat(node), layout.MARK_MASQ: skeleton.marking(node)}
+        self._yielded.discard(table)
+        if not role.may_write(table, found):
+            self._yielded.add(table)
+            wanted = {}
+        elif self._is_nodes:
+            wanted = self._in_shared_chains(table, node, health_ports)
         else:
-            wanted = _nat(node) if _has_others_nat(found) else {}
-            before.pop(layout.MARK_MASQ, None)
-        repaired = before != wanted and wanted == self._written.get(table)
+            wanted = self._in_other_flavor(table, node, health_ports, found)
+        before = _ours(found, wanted)
         if before != wanted:
             self._programs.restore([transaction(table, before, wanted, found)])
             # Unknown, so the next poll reads again and no change in between goes unseen.
             fingerprint = object()
         self._written[table], self._fingerprints[table] = wanted, fingerprint
-        return repaired
+        return before != wanted == written
 
-    def _hooks_to_open(self, node: NodePlan) -> Collection[str]:
+    def _in_shared_chains(
+        self, table: str, node: NodePlan, health_ports: Collection[int]
+    ) -> Chains:
+        if table == "nat":
+            gate = _gate() if self._can_label(node) else {}
+            return gate | _masquerading(node) if node.like_iptables else gate
         if not node.like_iptables:
-            return ()
-        if self._is_nodes:
-            return _HOOKS["filter"]
-        # kube-proxy has no rules in this flavour, so ours must not get round a policy's here.
-        return [each.chain for each in host.refusing_chains(self._family, self.flavor)]
+            return {}
+        if table == "mangle":
+            jump = (layout.NEW + _jump(_LOADED),)
+            loaded = {_LOADED: (labels.set_in_iptables(labels.IPTABLES_LOADED),)}
+            return loaded | {"PREROUTING": jump, "OUTPUT": jump} if self.has_gate else {}
+        shared = {
+            shared_chains.HEALTH_CHECKS: _jump(_INPUT),
+            shared_chains.FORWARD: _jump(_FORWARD),
+        }
+        return shared_chains.with_jumps(_accepting(node, health_ports), shared)
+
+    def _in_other_flavor(
+        self, table: str, node: NodePlan, health_ports: Collection[int], found: Chains
+    ) -> Chains:
+        if table == "nat" and _has_others_nat(found) and self._can_label(node):
+            jump = (_jump(_SKIP),)
+            return {_SKIP: (_skip_services(),), "PREROUTING": jump, "OUTPUT": jump}
+        chains: Chains = {}
+        if table == "filter" and node.like_iptables:
+            # kube-proxy has no rules in this flavour, so ours must not get round a policy's here.
+            for hook, *_ in host.refusing_chains(self._family, self._flavor):
+                name = layout.COMPANION_PREFIX + hook
+                chains |= {name: _accepting(node, health_ports)[name], hook: (_jump(name),)}
+        return chains
+
+    def _can_label(self, node: NodePlan) -> bool:
+        """Whether this flavour and nftables can signal to each other."""
+        in_iptables = kernel.has_extension(self._family, self._flavor, "connlabel")
+        return node.capabilities.labels and in_iptables
 
     def _fingerprint(self, table: str) -> object:
-        return kernel.fingerprint(self._family, self.flavor, table, _HOOKS[table] + _CHAINS[table])
+        chains = (*layout.HOOKS[table], *_CHAINS[table], *_kube_proxys_chains(table))
+        return kernel.fingerprint(self._family, self._flavor, table, chains)
 
     def _read(self, table: str) -> Chains:
-        """Only these chains: the table may hold all of kube-proxy's, or a network policy's."""
-        own = kernel.existing_chains(self._family, self.flavor, table, _CHAINS[table])
-        return self._programs.read_chains(table, (*_HOOKS[table], *own))
+        """Only these chains: the table may hold thousands of kube-proxy's, or of a policy's."""
+        names = (*_CHAINS[table], *_kube_proxys_chains(table))
+        return self._programs.read_existing(table, (*layout.HOOKS[table], *names))
+
+
+def _kube_proxys_chains(table: str) -> tuple[str, ...]:
+    return (*shared_chains.BY_TABLE[table], *[layout.MARK_MASQ] * (table == "nat"))
 
 
 def _has_others_nat(found: Chains) -> bool:
-    rules = (rule for hook in _HOOKS["nat"] for rule in found.get(hook, ()))
+    rules = (rule for hook in layout.HOOKS["nat"] for rule in found.get(hook, ()))
     return any(not target(rule).startswith(layout.PREFIX) for rule in rules)
 
 
-def _nat(node: NodePlan) -> Chains:
-    service, masquerade = (f"{mark:#x}" for mark in (node.service_mark, node.masquerade_mark))
-    # ACCEPT leaves this table untranslated, for the nftables chain just behind it.
-    leave = (f"-m mark --mark {service}/{service} {_jump(_SERVICES)}",)
-    chains: Chains = {_SERVICES: ("-j ACCEPT",), "PREROUTING": leave, "OUTPUT": leave}
-    if not node.like_iptables:
-        return chains
-    return {
-        **chains,
-        _POSTROUTING: (f"-j MARK --set-xmark 0x0/{masquerade}", skeleton.MASQUERADE),
-        "POSTROUTING": (f"-m mark --mark {masquerade}/{masquerade} {_jump(_POSTROUTING)}",),
+def _skip_services() -> str:
+    """ACCEPT leaves the nat table untranslated, for the nftables chain just behind it."""
+    return f"{labels.match_in_iptables(labels.SERVICE)} -j ACCEPT"
+
+
+def _gate() -> Chains:
+    rules = (labels.set_in_iptables(labels.PASSED_GATE), _skip_services())
+    return shared_chains.with_jumps({_GATE: rules}, {shared_chains.SERVICES: _jump(_GATE)})
+
+
+def _masquerading(node: NodePlan) -> Chains:
+    mark = f"{node.masquerade_mark:#x}"
+    chains = {
+        layout.MARK_MASQ: skeleton.marking(node),
+        _POSTROUTING: (f"-j MARK --set-xmark 0x0/{mark}", skeleton.MASQUERADE),
     }
+    if_marked = f"-m mark --mark {mark}/{mark} {_jump(_POSTROUTING)}"
+    return shared_chains.with_jumps(chains, {shared_chains.POSTROUTING: if_marked})
 
 
-def _filter(node: NodePlan, health_ports: Collection[int], hooks: Collection[str]) -> Chains:
-    chains: Chains = {}
-    if "INPUT" in hooks:
-        accepts = (f"-p tcp -m tcp --dport {port} -j ACCEPT" for port in sorted(health_ports))
-        chains |= {_INPUT: tuple(accepts), "INPUT": (_jump(_INPUT),)}
-    if "FORWARD" in hooks:
-        chains |= {_FORWARD: skeleton.accepting(node), "FORWARD": (_jump(_FORWARD),)}
-    return chains
+def _accepting(node: NodePlan, health_ports: Collection[int]) -> Chains:
+    accepts = (f"-p tcp -m tcp --dport {port} -j ACCEPT" for port in sorted(health_ports))
+    return {_INPUT: tuple(accepts), _FORWARD: skeleton.accepting(node)}
 
 
 def _jump(chain: str) -> str:
-    return f"{skeleton.HOOK_COMMENT} -j {chain}"
+    return f"{HOOK_COMMENT} -j {chain}"
 
 
 def _is_ours(chain: str) -> bool:
     return chain.startswith(layout.COMPANION_PREFIX)
 
 
-def _ours(found: Chains) -> Chains:
-    own: dict[str, Rules] = {}
-    for name, rules in found.items():
-        if layout.is_ours(name):
-            own[name] = rules
-        elif jumps := tuple(rule for rule in rules if _is_ours(target(rule))):
+def _ours(found: Chains, wanted: Chains) -> Chains:
+    """The part of a table that `wanted` replaces."""
+    own = {
+        name: rules
+        for name, rules in found.items()
+        if name not in BUILT_IN
+        and (name in wanted or _is_ours(shared_chains.leads_to(name, rules)))
+    }
+    for name in BUILT_IN:
+        if jumps := tuple(r for r in found.get(name, ()) if layout.is_jump_to(r, {*own, *wanted})):
             own[name] = jumps
     return own

@@ -3,10 +3,10 @@
 from collections.abc import Generator, Iterable, Iterator
 from functools import cached_property
 
-from kproxy.backends.iptables import kernel, layout, saved
+from kproxy.backends.iptables import kernel, layout, saved, shared_chains
 from kproxy.backends.iptables.programs import LockedError, Programs, RestoreError
 from kproxy.backends.iptables.ruleset import Delta
-from kproxy.backends.iptables.saved import BUILT_IN, Chains, Rules
+from kproxy.backends.iptables.saved import BUILT_IN, Chains
 from kproxy.config.settings import IptablesFlavor
 from kproxy.core.net import Family
 from kproxy.host import nf_tables
@@ -16,7 +16,11 @@ _CHAINS_PER_STEP = 64
 # than this sits out audits in proportion, unless others have changed the number of its rules.
 _LEGACY_RULES_PER_AUDIT = 40_000
 # A flush empties these: the hooks, and the first chains on the way to every Service.
-_VITAL = (*BUILT_IN, "KPROXY-SERVICES", "KPROXY-POSTROUTING", layout.FORWARD_IP.root)
+_VITAL = (
+    *BUILT_IN,
+    *(name for names in shared_chains.BY_TABLE.values() for name in names),
+    *("KPROXY-SERVICES", "KPROXY-POSTROUTING", layout.FORWARD_IP.root),
+)
 
 
 class Drift:
@@ -117,7 +121,7 @@ class Drift:
         with self._programs.save(table) as lines:
             # All chains are declared first, so a chain's last run has its rules.
             for count, (name, rules) in enumerate(saved.each_chain(lines), 1):
-                found[name] = _hash(name, rules)
+                found[name] = hash(layout.our_rules(name, rules, written))
                 if count % _CHAINS_PER_STEP == 0:
                     yield None
         yield _difference(table, written, found)
@@ -130,11 +134,9 @@ class Drift:
             found = self._programs.read_chains(table, written)
         except RestoreError as error:
             return f"cannot list our chains in table {table}: {error}"
-        return _difference(table, written, {n: _hash(n, rules) for n, rules in found.items()})
-
-
-def _hash(chain: str, rules: Rules) -> int:
-    return hash(layout.our_rules(chain, rules))
+        ours = self._written[table]
+        hashes = {name: hash(layout.our_rules(name, rules, ours)) for name, rules in found.items()}
+        return _difference(table, written, hashes)
 
 
 def _difference(table: str, written: dict[str, int], found: dict[str, int]) -> str | None:

@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from kproxy.backends.iptables import kernel, layout
+from kproxy.backends.iptables import kernel, layout, shared_chains
 from kproxy.backends.iptables.programs import Programs
 from kproxy.backends.iptables.saved import Chains, target
 from kproxy.config.settings import IptablesFlavor
@@ -62,7 +62,8 @@ def refusing_chains(family: Family, flavor: IptablesFlavor) -> Iterator[Refusing
     for name in ("FORWARD", "INPUT"):
         rules = chains.get(name, ())
         end = next((n for n, rule in enumerate(rules) if _refuses_all(chains, rule)), len(rules))
-        opened = any(target(rule).startswith(layout.PREFIX) for rule in rules[:end])
+        goals = (shared_chains.leads_to(g, chains.get(g, ())) for g in map(target, rules[:end]))
+        opened = any(goal.startswith(layout.PREFIX) for goal in goals)
         if end < len(rules):
             yield Refusing(name, f"has the rule `{rules[end]}`", opened)
         elif kernel.policy_drops(family, flavor, name):

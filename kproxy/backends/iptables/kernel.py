@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import re
 import socket
 import struct
 import zlib
@@ -17,6 +18,7 @@ from kproxy.host import modules, netlink, nf_tables
 
 RECENT_LISTS = Path("/proc/thread-self/net/xt_recent")
 
+_PROXY_CHAIN = re.compile(rb"((?:KUBE|KPROXY)-[A-Z-]+)\0")
 _NFT_COMPAT = 11 << 8
 _COMPAT_NAME, _COMPAT_REVISION, _COMPAT_IS_TARGET = 1, 2, 3
 
@@ -90,15 +92,24 @@ def fingerprint(
 def has_chain_with_prefix(family: Family, flavor: IptablesFlavor, table: str, prefix: str) -> bool:
     if flavor is IptablesFlavor.LEGACY:
         return _legacy_chain_start(prefix) in _legacy_table(family, table)
+    return any(name.startswith(prefix) for name in nft_chains(family, table, containing=prefix))
+
+
+def nft_chains(family: Family, table: str, *, containing: str = "") -> Iterator[str]:
+    """The names of a table's chains."""
     # The kernel sends the chains of every table, and kube-proxy's may be very many.
-    likely = (
-        chain for chain in _nft_dump(nf_tables.GET_CHAIN, family, table) if prefix.encode() in chain
-    )
-    return any(
-        netlink.text(chain[nf_tables.TABLE]) == table
-        and netlink.text(chain[nf_tables.CHAIN_NAME]).startswith(prefix)
-        for chain in map(netlink.attributes, likely)
-    )
+    wanted = containing.encode()
+    likely = (chain for chain in _nft_dump(nf_tables.GET_CHAIN, family, table) if wanted in chain)
+    for chain in map(netlink.attributes, likely):
+        if netlink.text(chain[nf_tables.TABLE]) == table:
+            yield netlink.text(chain[nf_tables.CHAIN_NAME])
+
+
+def nft_jump_targets(family: Family, table: str, chain: str) -> Iterator[str]:
+    """The proxies' chains that the rules of a chain name, in order."""
+    name = netlink.string(nf_tables.RULE_CHAIN, chain)
+    for rule in _nft_dump(nf_tables.GET_RULE, family, table, name):
+        yield from map(bytes.decode, _PROXY_CHAIN.findall(rule))
 
 
 def policy_drops(family: Family, flavor: IptablesFlavor, chain: str) -> bool:

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kproxy.backends.base import SyncError, UnsupportedError
-from kproxy.backends.iptables import kernel, saved
-from kproxy.backends.iptables.saved import Chains
+from kproxy.backends.iptables import kernel, layout, saved
+from kproxy.backends.iptables.saved import BUILT_IN, Chains
 from kproxy.backends.iptables.transaction import Transaction, removal
 from kproxy.config.settings import IptablesFlavor
 from kproxy.core.net import Family
@@ -23,6 +23,10 @@ _COMMIT_LINES = 4000
 # What fits the netlink socket in a user namespace, where its buffer cannot grow.
 _ROOTLESS_COMMIT_LINES = 200
 _EVERY_USER = ["0", "0", "4294967295"]
+# What iptables says of a table or a chain that has a rule which only nft can read.
+_UNREADABLE = "is incompatible"
+# nft allows any text in a chain's name, and iptables-restore would take some for commands.
+_PLAIN_NAME = re.compile(r"\w[\w.-]{0,27}", re.ASCII)
 _LINE_NUMBER = re.compile(r"\bline:? (\d{1,9})\b")
 # Shared by both families. An nft program starts again whenever anyone commits, and a legacy one
 # gives up on the xtables lock, so one family's churn could starve the other.
@@ -50,7 +54,7 @@ class Programs:
     def __init__(
         self, family: Family, flavor: IptablesFlavor, *, lock_wait: int | None = None
     ) -> None:
-        self._family = family
+        self._family, self._flavor = family, flavor
         self._lock_wait = lock_wait
         self._legacy = flavor is IptablesFlavor.LEGACY
         self._name = f"{'iptables' if family is Family.IPV4 else 'ip6tables'}-{flavor}"
@@ -91,12 +95,37 @@ class Programs:
             return {}
         # Not iptables-save. The nft one fetches every table, whichever it is asked for. The legacy
         # one takes no lock, and so can see the counters while a commit has them zeroed.
-        return saved.parse(self._run("", "-t", table, "-S", *["-v"] * counters).split("\n"))
+        try:
+            return saved.parse(self._run("", "-t", table, "-S", *["-v"] * counters).split("\n"))
+        except SyncError as error:
+            if _UNREADABLE not in str(error):
+                raise
+        names = filter(_PLAIN_NAME.fullmatch, kernel.nft_chains(self._family, table))
+        return self.read_chains(table, names)
+
+    def read_existing(self, table: str, names: Sequence[str]) -> Chains:
+        """Read those of these chains that exist."""
+        own = kernel.existing_chains(self._family, self._flavor, table, set(names) - {*BUILT_IN})
+        return self.read_chains(table, (name for name in names if name in BUILT_IN or name in own))
 
     def read_chains(self, table: str, names: Iterable[str]) -> Chains:
-        """Read only these chains. Raises `RestoreError` if one is missing."""
-        listed = self._restore([f"*{table}", *(f"-S {name}" for name in names), "COMMIT"])
-        return saved.parse(listed.split("\n"))
+        """Read only these chains. Raises `RestoreError` if one is missing.
+
+        Another program may have given a chain a rule that only nft can read. Such a chain is left
+        out. If it is a built-in one, it is given with just the proxies' jumps that it has.
+        """
+        if not (names := list(names)):
+            return {}
+        try:
+            listed = self._restore([f"*{table}", *(f"-S {name}" for name in names), "COMMIT"])
+        except RestoreError as error:
+            if _UNREADABLE not in str(error):
+                raise
+        else:
+            return saved.parse(listed.split("\n"))
+        if middle := len(names) // 2:
+            return self.read_chains(table, names[:middle]) | self.read_chains(table, names[middle:])
+        return {name: tuple(self._jumps_in(table, name)) for name in names if name in BUILT_IN}
 
     @contextmanager
     def save(self, table: str) -> Iterator[Iterable[str]]:
@@ -115,6 +144,14 @@ class Programs:
             yield process.stdout or ()
         if process.returncode:
             raise SyncError(f"{program} exited {process.returncode}")
+
+    def _jumps_in(self, table: str, chain: str) -> Iterator[str]:
+        """iptables can look for a rule in a chain that it cannot list, if it is given the text."""
+        for goal in dict.fromkeys(kernel.nft_jump_targets(self._family, table, chain)):
+            for rule in layout.possible_jumps(goal):
+                with suppress(RestoreError):
+                    self._restore([f"*{table}", f"-C {chain} {rule}", "COMMIT"])
+                    yield rule
 
     def _write(self, lines: list[str]) -> None:
         if lines:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from kproxy.backends import labels
 from kproxy.backends.base import CounterKind, owner_label
 from kproxy.backends.iptables import layout, skeleton
 from kproxy.backends.iptables.layout import Tree, identifier, within
@@ -10,6 +11,7 @@ from kproxy.backends.iptables.saved import Rules
 from kproxy.core.net import Address, Cidr, Protocol
 from kproxy.core.objects import Key
 from kproxy.core.plan import (
+    TRANSLATED_LABEL,
     Client,
     Forward,
     Frontend,
@@ -69,6 +71,8 @@ class ServiceRules:
             tree = layout.FORWARD_IP if plan.frontend.ip else layout.FORWARD_PORT
             tree = layout.FORWARD_RANGE if plan.frontend.last_port else tree
             jump = f'-m comment --comment "{owner}" -j {layout.FRONTEND}{frontend_id}'
+            if self._node.capabilities.labels:
+                jump = f"{labels.set_in_iptables(TRANSLATED_LABEL)} {jump}"
             self._enter(tree, plan.frontend, f"{tree.match(plan.frontend)} {jump}")
             if self._node.service_metrics:
                 self._count(plan.frontend, frontend_id)

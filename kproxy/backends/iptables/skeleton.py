@@ -7,8 +7,8 @@ the kernel is comparing text.
 from collections.abc import Collection, Iterator, Mapping
 from itertools import combinations
 
-from kproxy.backends.iptables import layout
-from kproxy.backends.iptables.layout import Host, Tables, Tree, masked, within
+from kproxy.backends.iptables import layout, shared_chains
+from kproxy.backends.iptables.layout import HOOK_COMMENT, Host, Tables, Tree, masked, within
 from kproxy.backends.iptables.saved import Chains, Rules
 from kproxy.core.net import LOOPBACK, Cidr, Family
 from kproxy.core.plan import Client, ClientMatch, LocalSource, NodePlan, PodInterface
@@ -26,14 +26,26 @@ REJECT = {
 
 _MARK = "KPROXY-MARK"
 MASQUERADE = "-j MASQUERADE --random-fully"
-HOOK_COMMENT = f'-m comment --comment "kproxy layout {layout.VERSION}"'
 # A connection that something else translated, kube-proxy say, is never ours to refuse.
-_REFUSE = "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT -j KPROXY-REFUSE"
+_REFUSE = f"-m conntrack ! --ctstate DNAT {HOOK_COMMENT} -j KPROXY-REFUSE"
 _IF_HAIRPIN = "-m conntrack --ctstate DNAT -g KPROXY-HAIRPIN"
 _INVALID_RESET = (
     "-p tcp -m tcp --tcp-flags FIN,SYN,RST,PSH,ACK,URG RST "
     f"-m conntrack --ctstate INVALID -j {INVALID}"
 )
+# The one rule of each of kube-proxy's chains. All that decides about a Service lies behind these.
+_SHARED = {
+    "mangle": {},
+    "nat": {
+        shared_chains.SERVICES: f"{HOOK_COMMENT} -j KPROXY-SERVICES",
+        shared_chains.POSTROUTING: f"{HOOK_COMMENT} -j KPROXY-POSTROUTING",
+    },
+    "filter": {
+        shared_chains.FIREWALL: _REFUSE,
+        shared_chains.HEALTH_CHECKS: f"{HOOK_COMMENT} -j {layout.HEALTH_PORTS.root}",
+        shared_chains.FORWARD: f"{HOOK_COMMENT} -j KPROXY-FORWARD",
+    },
+}
 
 
 def trees(node: NodePlan) -> Iterator[Tree]:
@@ -106,9 +118,14 @@ def masquerading(node: NodePlan, host: Host) -> Chains:
     return chains
 
 
+def with_shared_chains(table: str, chains: Chains) -> Chains:
+    """A table's chains, and the way into them through kube-proxy's."""
+    return shared_chains.with_jumps(chains, _SHARED[table])
+
+
 def entrances(node: NodePlan, host: Host) -> Tables:
-    """The way from the built-in chains to the roots of the trees."""
-    count = f"-m conntrack --ctstate DNAT {HOOK_COMMENT} -j {layout.COUNT_IP.root}"
+    """The way to the roots of the trees, from the shared chains or the built-in ones."""
+    count = f"{layout.TRANSLATED}{HOOK_COMMENT} -j {layout.COUNT_IP.root}"
     # Each packet leaves by one of these two, but one on loopback passes both.
     mangle: Chains = {"INPUT": (f"! -i lo {count}",), "POSTROUTING": (count,)}
     return {
@@ -126,9 +143,6 @@ def _nat(node: NodePlan) -> Chains:
             "-m addrtype --dst-type LOCAL -j KPROXY-LOCAL",
             f"-j {layout.FORWARD_RANGE.root}",
         ),
-        "PREROUTING": (f"{HOOK_COMMENT} -j KPROXY-SERVICES",),
-        "OUTPUT": (f"{HOOK_COMMENT} -j KPROXY-SERVICES",),
-        "POSTROUTING": (f"{HOOK_COMMENT} -j KPROXY-POSTROUTING",),
     }
 
 
@@ -149,16 +163,11 @@ def _filter(node: NodePlan, host: Host) -> Chains:
             "-m addrtype --dst-type LOCAL -g KPROXY-REFUSE-LOCAL",
             *(f"{within('-d', cidr)}-g {layout.CLUSTER_IPS.root}" for cidr in node.service_cidrs),
         ),
-        "KPROXY-INPUT": (
-            # route_localnet outlives the settings that asked for it, so this is always there.
-            *([f"{guard} -j DROP"] if node.family is Family.IPV4 else ()),
-            *invalid,
-            _REFUSE,
-            f"-j {layout.HEALTH_PORTS.root}",
-        ),
-        "KPROXY-FORWARD": (*invalid, _REFUSE, f"-j {ACCEPT}", _IF_HAIRPIN),
-        "KPROXY-OUTPUT": (*invalid, _REFUSE),
-        **{hook: (f"{HOOK_COMMENT} -j KPROXY-{hook}",) for hook in ("INPUT", "FORWARD", "OUTPUT")},
+        "KPROXY-FORWARD": (*invalid, f"-j {ACCEPT}", _IF_HAIRPIN),
+        # route_localnet outlives kproxy and the settings that asked for it, and so does its guard.
+        "KPROXY-INPUT": (*([f"{guard} -j DROP"] if node.family is Family.IPV4 else ()), *invalid),
+        "KPROXY-OUTPUT": invalid,
+        **{hook: (f"{HOOK_COMMENT} -j KPROXY-{hook}",) for hook in ("INPUT", "OUTPUT")},
     }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from kproxy.backends.iptables import shared_chains
 from kproxy.backends.iptables.saved import BUILT_IN, Chains, Rules, target
 
 
@@ -45,23 +46,25 @@ class Transaction(NamedTuple):
 
 
 def removal(table: str, found: Chains, is_unwanted: Callable[[str], bool]) -> Transaction:
-    """Unhook and delete some chains.
+    """Unhook and delete some chains. A shared chain goes with the chain that it leads to.
 
     One that another program's chain jumps to has to stay, and only loses its own jumps.
     """
-    unwanted = [name for name in found if is_unwanted(name)]
-    edits, referenced = [], {}
-    for name, rules in found.items():
-        for rule in () if is_unwanted(name) else rules:
-            if not is_unwanted(goal := target(rule)):
-                continue
-            if name in BUILT_IN:
-                edits.append(f"-D {name} {rule}")
-            else:
-                referenced[goal] = tuple(
-                    r for r in found.get(goal, ()) if not is_unwanted(target(r))
-                )
-    write = {name: rules for name, rules in referenced.items() if rules != found.get(name)}
-    return Transaction(
-        table, write, tuple(edits), tuple(n for n in unwanted if n not in referenced)
-    )
+    unwanted = {n for n, rules in found.items() if is_unwanted(shared_chains.leads_to(n, rules))}
+    staying = {
+        target(rule)
+        for name, rules in found.items()
+        if name not in unwanted and name not in BUILT_IN
+        for rule in rules
+    }
+    if shared_chains.CANARY in found.keys() - unwanted:
+        # A kube-proxy that is starting has found its jumps here, and will not look again.
+        staying.update(shared_chains.BY_TABLE[table])
+    deleted = unwanted - staying
+    write = {
+        name: kept
+        for name in sorted(unwanted & staying)
+        if (kept := tuple(r for r in found[name] if target(r) not in unwanted)) != found[name]
+    }
+    edits = (f"-D {n} {r}" for n in BUILT_IN for r in found.get(n, ()) if target(r) in deleted)
+    return Transaction(table, write, tuple(edits), tuple(n for n in found if n in deleted))

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from kproxy.backends.base import CounterKind, Listing, SyncError, UnsupportedError
 from kproxy.backends.nftables import modules, render, skeleton
 from kproxy.backends.nftables.declare import Wanted, commands
+from kproxy.backends.nftables.gate import Gate
 from kproxy.backends.nftables.kernel import TableLink
 from kproxy.backends.nftables.layout import (
     EJECTION_LEASE,
@@ -27,7 +28,15 @@ from kproxy.core import ejection
 from kproxy.core.least_connections import CatchUp
 from kproxy.core.net import Family
 from kproxy.core.objects import Key
-from kproxy.core.plan import Algorithm, Capabilities, Change, Frontend, NodePlan, ServicePlan
+from kproxy.core.plan import (
+    TRANSLATED_LABEL,
+    Algorithm,
+    Capabilities,
+    Change,
+    Frontend,
+    NodePlan,
+    ServicePlan,
+)
 from kproxy.errors import KproxyError
 from kproxy.host.nf_tables import Connection
 
@@ -69,9 +78,10 @@ class NftablesBackend:
         needed = (*skeleton.chains(basic), sample_chain(node, Algorithm.RANDOM))
         hashing = sample_chain(node, Algorithm.CONSISTENT_HASH)
         ranges = Chain("ranges", (), sets=(*self._layout.ranges.values(),))
+        labels = Chain("labels", (f"ct label set {TRANSLATED_LABEL}",))
         # Each trial waits for the kernel to undo it, and most kernels have everything.
-        if not self._refusal([*needed, hashing, ranges]):
-            return Capabilities()
+        if not self._refusal([*needed, hashing, ranges, labels]):
+            return Capabilities(labels=True)
         if refusal := self._refusal(needed):
             if missing := ", ".join(self._missing_modules()):
                 raise UnsupportedError(f"this kernel lacks {missing} for {self._family} nftables")
@@ -79,7 +89,9 @@ class NftablesBackend:
                 f"this kernel cannot load kproxy's {self._family} nftables rules: {refusal}"
             )
         return Capabilities(
-            hashing=not self._refusal([hashing]), port_ranges=not self._refusal([ranges])
+            hashing=not self._refusal([hashing]),
+            port_ranges=not self._refusal([ranges]),
+            labels=not self._refusal([labels]),
         )
 
     def prepare(self) -> None:
@@ -115,6 +127,9 @@ class NftablesBackend:
     def rehearse(self, node: NodePlan, plans: Sequence[ServicePlan]) -> None:
         with _kernel_errors(SyncError, "nftables refused a change"):
             rehearse(self._session.library, self._session.kernel, node, plans)
+
+    def take_over(self) -> None:
+        """The gates, which let the table serve, are not this back end's to write."""
 
     def catch_up(self, lists: Sequence[CatchUp]) -> None:
         assert self._table, "catch_up needs a resync first"
@@ -178,6 +193,10 @@ class NftablesBackend:
         with _kernel_errors(SyncError, "cannot delete the rules"):
             self._link(REHEARSAL).delete_table()
             return self._link(TABLE).delete_table() | self._link(STAND_IN).delete_table()
+
+            gate = Gate(self._family, self._session.kernel)
+            removed = self._link(TABLE).delete_table() | self._link(STAND_IN).delete_table()
+            return gate.remove() or removed
 
     @cached_property
     def _scrape_link(self) -> TableLink:

@@ -1,52 +1,57 @@
-"""The lease under which the table translates ahead of other nftables tables.
+"""The leases: what the table does only for as long as the daemon keeps asking for it.
 
-One rule in iptables' nat table keeps the rules behind it off Services. Nothing can do that in
-another program's own table, so while one has a nat chain at the standard priority, we translate
-before it. That is also before kube-proxy, so the daemon has to keep asking for it: a table that a
-stopped kproxy leaves must not shadow a kube-proxy that comes back.
+Each of them gets round the gate, so a table that a stopped kproxy leaves must not go on with it.
+
+- The front lease translates ahead of other nftables tables. The gate keeps the iptables rules
+  behind it off Services, but nothing can do that in another program's own table.
+- The reload lease translates while a firewall's reload has wiped the gate.
 """
+
+from contextlib import suppress
 
 from kproxy.backends import kube_proxy
 from kproxy.backends.iptables.saved import BUILT_IN
 from kproxy.backends.nftables.kernel import TableLink
 from kproxy.backends.nftables.layout import FRONT_LEASE, NUMBER, TABLE, layout_of
-from kproxy.backends.nftables.skeleton import DSTNAT, SRCNAT
+from kproxy.backends.nftables.skeleton import DSTNAT, RELOAD_LEASE, SRCNAT
 from kproxy.core.net import Family
 from kproxy.host import netlink, nf_tables
 
 _SECONDS = 30
 # Seldom, because every commit makes other programs' reads of the ruleset start again.
 _RENEW_AT = 15_000
-_KEY = NUMBER.pack(FRONT_LEASE)
 _NAT = netlink.string(nf_tables.CHAIN_TYPE, "nat")
 
 
-class Lease:
-    """An element of the set `lease`, which the kernel removes unless it is renewed."""
+class Leases:
+    """Elements of the set `lease`, which the kernel removes unless they are renewed."""
 
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, connection: nf_tables.Connection) -> None:
         self._family, self._set = family, layout_of(family).lease.name
-        self._connection = nf_tables.Connection()
-        self._link = TableLink(self._connection, family, TABLE)
+        self._connection, self._link = connection, TableLink(connection, family, TABLE)
         self._chains_seen_at: int | None = None
         self._has_other_chains = False
 
-    def update(self) -> None:
-        """Take, renew or release it, as the node's other chains call for."""
+    def renew(self, *, has_iptables_gate: bool) -> None:
+        """Hold those that the node's other chains call for."""
         if (commits := self._connection.foreign_commits()) != self._chains_seen_at:
             self._has_other_chains, self._chains_seen_at = self._find_other_chains(), commits
-        if not self._has_other_chains or kube_proxy.has_rules(self._family):
-            self.release()
-        elif self._milliseconds_left() < _RENEW_AT:
-            self._link.renew(self._set, _KEY, _SECONDS)
+        self._hold(FRONT_LEASE, self._has_other_chains or not has_iptables_gate)
+        self._hold(RELOAD_LEASE, True)
 
     def release(self) -> None:
-        if self._milliseconds_left():
-            self._link.renew(self._set, _KEY, 0)
+        for lease in (FRONT_LEASE, RELOAD_LEASE):
+            self._hold(lease, False)
 
-    def _milliseconds_left(self) -> int:
-        held = self._link.lifetime(self._set, _KEY)
-        return held.left if held else 0
+    def _hold(self, lease: int, wanted: bool) -> None:
+        key = NUMBER.pack(lease)
+        held = self._link.lifetime(self._set, key)
+        if wanted and not (held and held.left >= _RENEW_AT):
+            # With the table flushed there is nothing to hold, until a full sync has restored it.
+            with suppress(FileNotFoundError):
+                self._link.renew(self._set, key, _SECONDS)
+        elif held and not wanted:
+            self._link.renew(self._set, key, 0)
 
     def _find_other_chains(self) -> bool:
         for nfproto in (netlink.NFPROTO[self._family], netlink.NFPROTO_INET):

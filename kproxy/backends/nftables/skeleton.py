@@ -5,6 +5,7 @@ Rules here and in `translate` are spelt as nft lists them, so that `diff` can co
 
 from collections.abc import Iterator, Mapping
 
+from kproxy.backends import labels
 from kproxy.backends.base import CounterKind
 from kproxy.backends.nftables.layout import (
     FRONT_LEASE,
@@ -27,6 +28,8 @@ from kproxy.core.plan import Frontend, NodePlan
 MARKER_PREFIX = "layout-"
 # A table that has this chain is serving.
 ENTRY = "prerouting"
+# An element of the set `lease`. While it lasts, Services are served through a firewall's reload.
+RELOAD_LEASE = 2
 
 # Where iptables' nat table is, and kube-proxy's chains in both modes. The nat chains of a hook run
 # in order of priority until one translates, so ours lie just before and just after these.
@@ -102,10 +105,10 @@ def _hook(kind: str, hook: str, priority: int) -> str:
 def _destination_nat(layout: Layout, node: NodePlan) -> Iterator[Chain]:
     """Translate at kube-proxy's place in the order of NAT, with no iptables rule for any Service.
 
-    The early chains only mark a Service's packet. One iptables rule, where kube-proxy's jump would
-    be, lets that packet out of the nat table, and the late chains translate it. So rules in front
-    of that place come first, those behind it never see a Service, and a kube-proxy that has come
-    back wins at once.
+    The early chains only label a Service's connection. The gate, an iptables rule in kube-proxy's
+    chain, lets that packet out of the nat table, and the late chains translate it. So rules in
+    front of that place come first, and those behind it never see a Service. A packet that has not
+    passed the gate is left alone: an earlier rule has exempted it, or kube-proxy is back.
     """
     maps, keys = (layout.services, layout.node_ports), (layout.service_keys, layout.node_port_keys)
     # Ranges come last, so that a declared port wins, and never meets them.
@@ -116,22 +119,33 @@ def _destination_nat(layout: Layout, node: NodePlan) -> Iterator[Chain]:
     lookups += (f"{_key_of(where)} vmap @{where.name}" for where in ranges)
     twice = tuple(rule for rule in lookups for _ in range(2))
     yield Chain("dispatch", twice, sets=(*maps, *ranges))
-    mark = f"meta mark set meta mark | {node.service_mark:#010x} return"
-    lookups = [*_lookups(layout, node, *(f"@{where.name} {mark}" for where in keys))]
-    lookups += (f"{_key_of(where)} @{where.name} {mark}" for where in range_keys)
-    yield Chain("mark-services", tuple(lookups), sets=(*keys, *range_keys))
 
     # An address that the node holds itself, as a node-local DNS cache does, is left alone.
     daddr, remote = f"{layout.ip} daddr", "fib daddr type != local"
-    early = (f"{leased(layout, FRONT_LEASE)} jump dispatch", "jump mark-services")
-    late = (
+    serve = (
         "jump dispatch",
         f"{daddr} @{layout.cluster_ips.name} {remote} reject",
         *(f"{daddr} {show_range(cidr)} {remote} drop" for cidr in node.dropped_ranges),
     )
+    yield Chain("serve", serve, sets=(layout.cluster_ips,))
+
+    # What other tables translate, such as a hostPort, is on the node's own addresses.
+    early: tuple[str, ...] = (f"{leased(layout, FRONT_LEASE)} fib daddr type local jump dispatch",)
+    late: tuple[str, ...] = ("goto serve",)
+    if node.capabilities.labels:
+        label = f"ct label set {labels.SERVICE} return"
+        lookups = [*_lookups(layout, node, *(f"@{where.name} {label}" for where in keys))]
+        lookups += (f"{_key_of(where)} @{where.name} {label}" for where in range_keys)
+        yield Chain("label-services", tuple(lookups), sets=(*keys, *range_keys))
+        early += ("jump label-services",)
+        late = (
+            f"ct label {labels.PASSED_GATE} goto serve",
+            f"ct label {labels.IPTABLES_LOADED} return",
+            f"{leased(layout, RELOAD_LEASE)} goto serve",
+        )
     for hook in ("output", ENTRY):
         yield Chain(f"{hook}-early", early, _hook("nat", hook, DSTNAT - 1), (layout.lease,))
-        yield Chain(hook, late, _hook("nat", hook, DSTNAT + 1), (layout.cluster_ips,))
+        yield Chain(hook, late, _hook("nat", hook, DSTNAT + 1), (layout.lease,))
 
 
 def _if_ranges(node: NodePlan, sets: Mapping[Protocol, Set]) -> tuple[Set, ...]:

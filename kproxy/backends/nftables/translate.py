@@ -24,6 +24,7 @@ from kproxy.core import balancing
 from kproxy.core.net import Address, Cidr, Protocol
 from kproxy.core.objects import Key
 from kproxy.core.plan import (
+    TRANSLATED_LABEL,
     Algorithm,
     Client,
     ClientMatch,
@@ -140,7 +141,7 @@ class Translator:
     def _client_chain(self, counted: _Counted, guarded: bool, *outcomes: _Outcome) -> Chain:
         """Tell the kinds of client apart, but only where they are treated differently."""
         node = self._node
-        rules = [f"meta mark set meta mark & {~node.service_mark & 0xFFFFFFFF:#010x}"]
+        rules = [f"ct label set {TRANSLATED_LABEL}"] * node.capabilities.labels
         rules += ["jump %(guard)s"] * guarded
         for match, outcome in node.by_client(dict(zip(Client, outcomes, strict=True))):
             rules += (self._match(match) + step for step in self._steps(counted, outcome))

@@ -17,14 +17,13 @@ from kproxy.core.plan import Frontend
 from kproxy.diagnosis.kube_proxy import ruleset
 from kproxy.diagnosis.kube_proxy.ruleset import Handling, Rule, Ruleset
 from kproxy.errors import KproxyError
-from kproxy.host import nf_tables
 
 _TIME_LIMIT_SECONDS = 600
 _SOURCE, _DESTINATION = "saddr", "daddr"
 
 
 def read(family: Family) -> Ruleset:
-    if not nf_tables.has_table(family, kube_proxy.NFT_TABLE):
+    if not kube_proxy.has_nft_table(family):
         return Ruleset({})
     try:
         return _Table(family, json.loads(_list(family))["nftables"]).ruleset()

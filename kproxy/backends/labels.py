@@ -1,0 +1,20 @@
+"""The conntrack labels by which the nftables table and the iptables rules signal to each other.
+
+Packet marks would do, but other programs use every bit of them. The numbers are part of the
+ruleset's layout, as is `TRANSLATED_LABEL` in the plan.
+"""
+
+# Set by nftables: the connection is to a frontend, so later iptables nat rules must not see it.
+SERVICE = 100
+# Set by a gate, which is a rule that any kube-proxy erases. Only then does nftables translate.
+PASSED_GATE = 102
+# Set in iptables' mangle table. Without it, a firewall's reload has wiped the gate as well.
+IPTABLES_LOADED = 103
+
+
+def match_in_iptables(label: int) -> str:
+    return f'-m connlabel --label "{label}"'
+
+
+def set_in_iptables(label: int) -> str:
+    return f"{match_in_iptables(label)} --set"
