@@ -10,9 +10,7 @@ from hack.testbed.cluster import Cluster
 from hack.testbed.control_plane import GUEST_VARIABLE, ControlPlane, OuterControlPlane
 from hack.testbed.namespace import Namespace
 from hack.testbed.network import IPV4, Family, Network
-from hack.testbed.proxy import Implementation, Setup
-
-DEFAULT_SETUPS = list(Setup)
+from hack.testbed.proxy import SETUPS, UNSET, Implementation, Setup, rules_of, setup_named
 
 
 def pytest_addoption(parser):
@@ -26,10 +24,10 @@ def pytest_addoption(parser):
     )
     group.addoption(
         "--proxy-setup",
-        type=Setup,
-        choices=list(Setup),
+        type=setup_named,
+        choices=SETUPS,
         action="append",
-        help=f"may be repeated (default: {', '.join(DEFAULT_SETUPS)})",
+        help="run every scenario that can in this set-up; may be repeated",
     )
     group.addoption("--seeds", type=int, default=3, help="random clusters to compare")
     group.addoption("--first-seed", type=int, default=0, help="the seed of the first of them")
@@ -37,36 +35,43 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "setup" in metafunc.fixturenames:
-        setups = metafunc.config.option.proxy_setup or DEFAULT_SETUPS
+        setups = metafunc.config.option.proxy_setup or SETUPS
         metafunc.parametrize("setup", setups, indirect=True, scope="session")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    # To kube-proxy an unset mode is iptables, so it belongs to those set-ups.
-    items[:] = [item for item in items if not (_is_unset(item) and _mode(item) == "nftables")]
-    items[:] = [
-        item
-        for item in items
-        if all(
-            mark.args[0] in (_mode(item), _setup(item))
-            for mark in item.iter_markers("only_in_mode")
-        )
-    ]
+    items[:] = [item for item in items if not _setup(item) or _runs_in_its_setup(item)]
     for item in items:
         # One worker takes all tests that share a cluster, so each is built once.
-        if "setup" in item.fixturenames:
+        if _setup(item):
             item.add_marker(pytest.mark.xdist_group(f"{_setup(item)}-{_is_fault(item)}"))
     if config.option.implementation is Implementation.KUBE_PROXY:
         for item in items:
             for mark in item.iter_markers("differs"):
-                if mark.kwargs.get("mode") in (None, _mode(item)):
+                if mark.kwargs.get("mode") in (None, _rules(item).mode):
                     [reason] = mark.args
                     xfail = pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True)
                     item.add_marker(xfail)
     yield
     # Every proxy follows every change, so the fault tests' cluster ends before the other begins.
-    items.sort(key=lambda item: (_setup(item), not _is_fault(item)))
+    items.sort(key=lambda item: (("", *SETUPS).index(_setup(item)), not _is_fault(item)))
+
+
+def _runs_in_its_setup(item):
+    """Whether this pair of a test and a set-up is run. docs/testing.md gives the rules."""
+    setup, rules, option = _setup(item), _rules(item), item.config.option
+    if any(mark.args[0] not in (rules.mode, rules) for mark in item.iter_markers("only_in_mode")):
+        return False
+    if mark := item.get_closest_marker("setups"):
+        return setup in map(setup_named, mark.args)
+    if "mode_flags" in item.fixturenames:
+        unsets_the_mode = bool(item.callspec.params["mode_flags"])
+        return setup is not UNSET and not (unsets_the_mode and setup is Setup.NFTABLES)
+    if any(flag.startswith("--proxy-mode=") for flag in _flags(item)):
+        return setup is not UNSET
+    # The unset mode stands in for the explicit one that writes the same rules.
+    return bool(option.proxy_setup) or setup is not rules_of(option.implementation, UNSET)
 
 
 def _is_fault(item):
@@ -77,12 +82,8 @@ def _setup(item):
     return item.callspec.params["setup"] if "setup" in item.fixturenames else ""
 
 
-def _is_unset(item):
-    return "mode_flags" in item.fixturenames and bool(item.callspec.params["mode_flags"])
-
-
-def _mode(item):
-    return _setup(item).mode
+def _rules(item):
+    return rules_of(item.config.option.implementation, _setup(item))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -104,6 +105,7 @@ def _isolate(config, fixtures):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "setups(*names): the test runs in just these set-ups")
     # Workers cannot start again by themselves, and what they will need is not known yet.
     if getattr(config.option, "numprocesses", None):
         _isolate(config, {"control_plane"})
@@ -169,6 +171,7 @@ def implementation(request):
 
 @pytest.fixture(scope="session")
 def setup(request):
+    """What to give a `Cluster` or a `Proxy`. Their own `setup` names the rules that result."""
     return request.param
 
 
@@ -193,7 +196,7 @@ def shared_cluster(control_plane, implementation, setup, tmp_path_factory):
 @pytest.fixture
 def cluster(shared_cluster, request):
     """The cluster that scenarios share, with node-a's proxy running with the `flags` mark."""
-    shared_cluster.use_flags(*_flags(request))
+    shared_cluster.use_flags(*_flags(request.node))
     shared_cluster.family = _family(request)
     yield shared_cluster
     shared_cluster.reset()
@@ -202,7 +205,7 @@ def cluster(shared_cluster, request):
 @pytest.fixture
 def fresh_cluster(control_plane, implementation, setup, tmp_path, request):
     """A cluster of the test's own, for those that damage nodes or their rules."""
-    with Cluster(control_plane, implementation, setup, tmp_path, _flags(request)) as cluster:
+    with Cluster(control_plane, implementation, setup, tmp_path, _flags(request.node)) as cluster:
         cluster.family = _family(request)
         yield cluster
 
@@ -213,8 +216,8 @@ def _expected_failures_give_up_early(request, monkeypatch):
         monkeypatch.setattr(wait, "assertion_deadline", 1.5)
 
 
-def _flags(request):
-    mark = request.node.get_closest_marker("flags")
+def _flags(item):
+    mark = item.get_closest_marker("flags")
     return mark.args if mark else ()
 
 

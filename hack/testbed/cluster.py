@@ -12,7 +12,7 @@ from hack.testbed.api import ApiError, Object
 from hack.testbed.control_plane import ControlPlane
 from hack.testbed.network import IPV4, Family, Network
 from hack.testbed.probe import DROPPED, LONG_PATIENCE, PATIENCE, Answer, Flow, Target, ask_all
-from hack.testbed.proxy import Implementation, Proxy, Setup
+from hack.testbed.proxy import AnySetup, Implementation, Proxy, rules_of
 from hack.testbed.services import Endpoint, Service, external_address
 
 # Enough connections to miss one of three equally likely endpoints less than once in 10^8 times.
@@ -25,14 +25,14 @@ class Cluster:
     """Several can share one control plane: their hosts have the same names and addresses.
 
     `proxy` is node-a's, the one under test, and gets `flags`. `proxy_b` runs only on request.
-    `family` is the default for new Services.
+    `family` is the default for new Services. The attribute `setup` is as for a `Proxy`.
     """
 
     def __init__(
         self,
         control_plane: ControlPlane,
         implementation: Implementation,
-        setup: Setup,
+        setup: AnySetup,
         folder: Path,
         flags: Sequence[str] = (),
         network: Network | None = None,
@@ -40,7 +40,7 @@ class Cluster:
         self.control_plane = control_plane
         self.api = control_plane.api
         self.implementation = implementation
-        self.setup = setup
+        self.setup = rules_of(implementation, setup)
         self.family = IPV4
         self.network = network or Network()
         self._services: list[Service] = []

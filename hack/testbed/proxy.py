@@ -23,6 +23,8 @@ class Implementation(StrEnum):
 
 
 class Setup(StrEnum):
+    """An explicit mode, with its flavour of iptables. It also names the rules that it writes."""
+
     NFTABLES = "nftables"
     IPTABLES_NFT = "iptables-nft"
     IPTABLES_LEGACY = "iptables-legacy"
@@ -32,23 +34,51 @@ class Setup(StrEnum):
         return self.partition("-")[0]
 
 
+class Unset(StrEnum):
+    """The set-up that gives no mode, as kproxy is shipped. The node's iptables is nft-backed."""
+
+    UNSET = "unset"
+
+
+UNSET = Unset.UNSET
+AnySetup = Setup | Unset
+SETUPS: tuple[AnySetup, ...] = (UNSET, *Setup)
+
+
+def setup_named(name: str) -> AnySetup:
+    return UNSET if name == UNSET else Setup(name)
+
+
+def rules_of(implementation: Implementation, setup: AnySetup) -> Setup:
+    """The rules that a proxy writes in a set-up. To kube-proxy an unset mode is iptables."""
+    if isinstance(setup, Setup):
+        return setup
+    return Setup.NFTABLES if implementation is Implementation.KPROXY else Setup.IPTABLES_NFT
+
+
 class Proxy:
-    """`source` is the flag that says where objects come from: --kubeconfig or --manifests."""
+    """kproxy or kube-proxy, with the flags that the test bed's nodes need.
+
+    `source` is the flag that says where objects come from: --kubeconfig or --manifests.
+    The attribute `setup` names the rules that the proxy writes, so it is never UNSET.
+    `configured_mode` is the value of --proxy-mode, and is empty for UNSET.
+    """
 
     process: Process
 
     def __init__(
-        self, node: Node, implementation: Implementation, setup: Setup, folder: Path, source: str
+        self, node: Node, implementation: Implementation, setup: AnySetup, folder: Path, source: str
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.node = node
         self.implementation = implementation
-        self.setup = setup
+        self.setup = rules_of(implementation, setup)
+        self.configured_mode = "" if setup is UNSET else self.setup.mode
         self.source = source
         self.flags: tuple[str, ...] = ()
         self.log = folder / f"{implementation}-{node.name}.log"
         self.env = os.environ | {
-            "PATH": f"{_link_iptables(setup, folder)}{os.pathsep}{os.environ['PATH']}",
+            "PATH": f"{_link_iptables(self.setup, folder)}{os.pathsep}{os.environ['PATH']}",
             "XTABLES_LOCKFILE": str(folder / f"{node.name}.lock"),
         }
 
@@ -57,7 +87,7 @@ class Proxy:
         defaults = [
             self.source,
             f"--hostname-override={self.node.name}",
-            f"--proxy-mode={self.setup.mode}",
+            f"--proxy-mode={self.configured_mode}",
             f"--cluster-cidr={','.join(CLUSTER_CIDRS.values())}",
             "--conntrack-max-per-core=0",  # the limit is the host's, not the namespace's
         ]
@@ -68,7 +98,7 @@ class Proxy:
             defaults.append("--iptables-min-sync-period=0s")
         given = {flag.partition("=")[0] for flag in flags}
         kept = [flag for flag in defaults if flag.partition("=")[0] not in given]
-        return [*program, *kept, *(flag for flag in flags if not flag.endswith("="))]
+        return [*program, *(flag for flag in (*kept, *flags) if not flag.endswith("="))]
 
     def start(self, *flags: str) -> None:
         """Start it without waiting for anything."""

@@ -112,6 +112,7 @@ def test_a_file_that_is_not_applied_is_no_drift(cluster, doctor, tmp_path):
     assert doctor("-f", str(path)) == {}
 
 
+@pytest.mark.setups("unset", "nftables")
 def test_each_fault_of_the_node_is_found(cluster, doctor):
     node = cluster.proxy.node
     cluster.proxy.process.stop()
@@ -126,10 +127,11 @@ def test_each_fault_of_the_node_is_found(cluster, doctor):
     node.run("sysctl", "--ignore", "-w", "net.bridge.bridge-nf-call-iptables=0")
 
     findings = doctor(*cluster.proxy.command()[1:])
-    assert {check for check, text in findings.items() if text.startswith("fail")} == {
-        *("kproxy", "forwarding", "bridge", "firewall", "kube-proxy", "drift"),
-        *("pod path", "node path"),
-    }
+    failed = {"kproxy", "forwarding", "bridge", "kube-proxy", "drift", "pod path", "node path"}
+    # With the mode unset, kproxy's own rule in FORWARD accepts packets before the policy applies.
+    if cluster.proxy.configured_mode:
+        failed.add("firewall")
+    assert {check for check, text in findings.items() if text.startswith("fail")} == failed
     assert f"default/{web.name}" in findings["drift"]
 
 

@@ -99,7 +99,8 @@ def test_a_dry_run_prints_each_batch_and_touches_nothing(cluster, tmp_path):
     sysctl = "net.netfilter.nf_conntrack_udp_timeout"
 
     def state():
-        return [host.run(*c.split()) for c in ("nft list ruleset", "ss -Hltx", f"sysctl {sysctl}")]
+        commands = ("nft --stateless list ruleset", "ss -Hltx", f"sysctl {sysctl}")
+        return [host.run(*command.split()) for command in commands]
 
     web.set_endpoints("a1", "b1", "b2")
     before, events = state(), cluster.api.request("GET", "/api/v1/events")["items"]

@@ -12,7 +12,7 @@ from hack.testbed.process import Process
 FLAGS = ("--iptables-sync-period=1s",)
 RATE = 300
 
-# For what the mode plays no part in.
+# For tests in which the mode plays no part. They run with the mode unset.
 in_one_setup = pytest.mark.only_in_mode("nftables")
 
 

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from hack.testbed import config, rules, wait
+from hack.testbed.proxy import SETUPS
 from hack.testbed.workload import Workload
 from tests.faults import saboteur
 from tests.faults.support import FLAGS, RATE, in_one_setup, logged, nothing_lost, sabotaged
@@ -32,6 +33,7 @@ def test_churn_and_restarts_lose_nothing_and_end_in_the_rules_of_a_fresh_start(c
     assert "ERROR" not in proxy.process.output()
 
 
+@pytest.mark.setups(*SETUPS)
 def test_rules_of_another_layout_or_other_settings_are_replaced(cluster):
     workload, proxy = Workload(cluster), cluster.proxy
     cidrs = ",".join(cluster.network.node_b.pod_cidrs.values())

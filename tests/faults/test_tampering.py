@@ -2,8 +2,11 @@
 
 import time
 
+import pytest
+
 from hack.testbed import rules, wait
-from hack.testbed.proxy import Setup
+from hack.testbed.network import IPV4, Family
+from hack.testbed.proxy import SETUPS, Setup
 from hack.testbed.workload import Workload
 from tests.faults.support import RATE, in_one_setup, nothing_lost
 
@@ -12,23 +15,32 @@ def repairs(proxy, **labels):
     return proxy.metric("kproxy_rule_repairs_total", **labels)
 
 
+@pytest.mark.setups(*SETUPS)
 def test_a_flush_is_repaired_without_waiting_for_the_sync_period(cluster):
     workload, proxy = Workload(cluster), cluster.proxy
     proxy.restart("--iptables-sync-period=1h")
+
+    def flushes(family):
+        return repairs(proxy, cause="flush", ip_family=family)
+
+    # With the mode unset, the companion rules in iptables may count as a repair of their own.
+    counts = (1,) if proxy.configured_mode else (1, 2)
     with nothing_lost(workload.stream(RATE)) as stream:
         with rules.damaged(proxy, stream):
             rules.flush(proxy)
-            wait.eventually(lambda: repairs(proxy, cause="flush"), 2)
+            wait.until(lambda: all(map(flushes, Family)), "a repair in each family")
+        assert all(flushes(family) in counts for family in Family)
+        before = flushes(IPV4)
         with rules.damaged(proxy, stream):
             if proxy.setup is Setup.NFTABLES:
                 proxy.run("nft", "flush table ip kproxy")
             else:
                 proxy.run("iptables", "-w", "-t", "nat", "-F")
-            wait.eventually(lambda: repairs(proxy, cause="flush", ip_family="IPv4"), 2)
+            wait.eventually(lambda: flushes(IPV4), before + 1)
         assert "another program changed the IPv6 rules" in proxy.process.output()
         with workload.churn(50), rules.damaged(proxy, stream):
             rules.flush(proxy)
-            wait.until(lambda: repairs(proxy, cause="flush", ip_family="IPv4") > 2, "a repair")
+            wait.until(lambda: flushes(IPV4) > before + 1, "a repair")
     cluster.sync()
     assert rules.differences(proxy) == ""
 

@@ -22,9 +22,9 @@ def claim(cluster, service, address):
 
 
 def test_the_older_service_wins_in_any_order_and_the_other_takes_over(cluster, family):
-    older = cluster.service("a1", name=f"z-older-{family.lower()}-{cluster.setup}")
+    older = cluster.service("a1", name=f"z-older-{family.lower()}")
     time.sleep(1 - time.time() % 1)  # creation times are in whole seconds
-    newer = cluster.service("a2", name=f"a-newer-{family.lower()}-{cluster.setup}")
+    newer = cluster.service("a2", name=f"a-newer-{family.lower()}")
     for order in ([older, newer], [newer, older]):
         contested = Target(external_address(family), 80)
         for service in order:

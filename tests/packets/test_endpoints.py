@@ -7,6 +7,7 @@ import pytest
 from hack.testbed import objects, wait
 from hack.testbed.objects import ZONE_LABEL, port
 from hack.testbed.probe import REFUSED
+from hack.testbed.proxy import SETUPS
 from hack.testbed.services import Endpoint, draining, unready
 
 pytestmark = pytest.mark.usefixtures("family")
@@ -85,6 +86,7 @@ def test_ready_endpoints_come_first_then_draining_ones(cluster):
     cluster.expect("pod", web.cluster_ip, {REFUSED})
 
 
+@pytest.mark.setups(*SETUPS)
 def test_a_pod_that_reaches_itself_is_masqueraded(cluster):
     web = cluster.load_balancer("a1", "a2", externalTrafficPolicy="Local")
     for target in web.frontends:

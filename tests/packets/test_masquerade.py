@@ -4,6 +4,9 @@ import pytest
 
 from hack.testbed import config
 from hack.testbed.network import IPV4, Family
+from hack.testbed.proxy import SETUPS
+
+pytestmark = pytest.mark.setups(*SETUPS)
 
 FOREIGN_MARK = 0x1
 

@@ -7,6 +7,9 @@ import pytest
 from hack.testbed import wait
 from hack.testbed.network import IPV4, IPV6, LAN, nth
 from hack.testbed.probe import DROPPED, REFUSED, Target
+from hack.testbed.proxy import SETUPS
+
+pytestmark = pytest.mark.setups(*SETUPS)
 
 LOCALHOST = {IPV4: "127.0.0.1", IPV6: "::1"}
 # They hold node-a's secondary addresses, and those that a scenario adds later.
@@ -26,14 +29,14 @@ def secondary(cluster, service):
     return at(cluster.network.node_a.secondary_addresses[cluster.family], service)
 
 
-def test_by_default_other_addresses_answer_only_in_iptables_mode(cluster, family, web):
+def test_by_default_other_addresses_answer_except_in_nftables_mode(cluster, family, web):
     cluster.expect("outside", web.node_port, {"a1"})
-    outcome = "a1" if cluster.setup.mode == "iptables" else REFUSED
+    outcome = REFUSED if cluster.proxy.configured_mode == "nftables" else "a1"
     cluster.expect("outside", secondary(cluster, web), {outcome})
 
 
-def test_by_default_localhost_answers_only_on_ipv4_in_iptables_mode(cluster, family, web):
-    outcome = "a1" if (family, cluster.setup.mode) == (IPV4, "iptables") else REFUSED
+def test_by_default_localhost_answers_on_ipv4_except_in_nftables_mode(cluster, family, web):
+    outcome = "a1" if family is IPV4 and cluster.proxy.configured_mode != "nftables" else REFUSED
     cluster.expect("node-a", at(LOCALHOST[family], web), {outcome})
 
 
@@ -102,11 +105,10 @@ def test_localhost_can_be_asked_for(cluster, web):
     cluster.expect("node-a", at(LOCALHOST[IPV4], web), {"a1"}, masqueraded=True)
 
 
-@pytest.mark.flags("--proxy-mode=")
-def test_an_unset_mode_serves_all_addresses_and_keeps_localhost_private(fresh_cluster):
+@pytest.mark.setups("unset", "iptables-nft", "iptables-legacy")
+def test_localhost_node_ports_leave_the_rest_of_loopback_private(fresh_cluster):
     cluster = fresh_cluster
     web = cluster.service("a1", type="NodePort")
-    cluster.expect("outside", [web.node_port, secondary(cluster, web)], {"a1"})
     cluster.expect("node-a", at(LOCALHOST[IPV4], web), {"a1"})
 
     # Localhost node ports need route_localnet, which alone would let neighbours reach loopback.

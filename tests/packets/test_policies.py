@@ -3,6 +3,7 @@
 import pytest
 
 from hack.testbed.probe import DROPPED, REFUSED
+from hack.testbed.proxy import SETUPS
 from hack.testbed.services import draining, unready
 
 pytestmark = pytest.mark.usefixtures("family")
@@ -58,6 +59,7 @@ def test_internal_local_drops_when_all_endpoints_are_elsewhere(cluster):
     cluster.expect(CLIENTS, web.external_frontends, {"b1"})
 
 
+@pytest.mark.setups(*SETUPS)
 def test_external_local_drops_only_outsiders_when_all_endpoints_are_elsewhere(cluster):
     web = cluster.load_balancer("b1", externalTrafficPolicy="Local")
     cluster.expect("outside", web.external_frontends, {DROPPED})

@@ -5,8 +5,10 @@ import pytest
 from hack.testbed import wait
 from hack.testbed.network import Family
 from hack.testbed.probe import UNROUTED
+from hack.testbed.proxy import SETUPS
 
 
+@pytest.mark.setups(*SETUPS)
 def test_rules_serve_while_the_proxy_is_down_and_it_catches_up(cluster):
     both = {"families": list(Family), "protocol": "UDP"}
     kept, changed, deleted = (cluster.load_balancer("a1", **both) for _ in range(3))

@@ -6,12 +6,14 @@ from hack.testbed import wait
 from hack.testbed.network import IPV4, IPV6, SERVICE_CIDRS, Family, nth
 from hack.testbed.objects import port
 from hack.testbed.probe import DROPPED, REFUSED, UNROUTED, Target
+from hack.testbed.proxy import SETUPS
 from hack.testbed.services import external_address
 
 CLIENTS = ["pod", "node-a", "outside"]
 
 
 @pytest.mark.parametrize("protocol", ["TCP", "UDP", "SCTP"])
+@pytest.mark.setups(*SETUPS)
 def test_every_client_is_served_at_every_frontend(cluster, family, protocol):
     web = cluster.load_balancer("b1", protocol=protocol)
     cluster.expect(CLIENTS, web.frontends, {"b1"})
@@ -60,6 +62,7 @@ def test_a_changed_port_replaces_the_old_one(cluster, family):
     cluster.expect("outside", old, {UNROUTED})
 
 
+@pytest.mark.setups(*SETUPS)
 def test_a_deleted_service_leaves_nothing_behind(cluster, family):
     web = cluster.load_balancer("a1")
     web.delete()
@@ -103,8 +106,9 @@ def test_an_external_ip_on_the_node_comes_before_a_node_port(cluster, family):
 
 
 @pytest.mark.differs("it leaves the packet to routing", mode="iptables")
-def test_a_wrong_port_on_a_live_cluster_ip_is_refused(cluster, family, setup, request):
-    if setup.mode == "iptables":
+@pytest.mark.setups(*SETUPS)
+def test_a_wrong_port_on_a_live_cluster_ip_is_refused(cluster, family, request):
+    if cluster.setup.mode == "iptables":
         request.getfixturevalue("service_cidrs")
     web = cluster.service("a1")
     wrong = [web.cluster_ip._replace(port=81), web.cluster_ip._replace(protocol="UDP")]
@@ -117,7 +121,7 @@ def service_cidrs(control_plane):
         pytest.skip("this API server is too old to have ServiceCIDRs")
 
 
-@pytest.mark.only_in_mode("nftables")
+@pytest.mark.setups("nftables")
 def test_an_unallocated_address_in_a_service_cidr_is_dropped(cluster, family, service_cidrs):
     # The API server hands out the lowest addresses only when asked for them.
     unallocated = Target(nth(SERVICE_CIDRS, 9)[family], 80)
@@ -125,7 +129,12 @@ def test_an_unallocated_address_in_a_service_cidr_is_dropped(cluster, family, se
     cluster.expect(CLIENTS, unallocated, {DROPPED})
 
 
-@pytest.mark.only_in_mode("nftables")
+@pytest.mark.setups("unset")
+def test_an_unset_mode_leaves_an_unallocated_address_to_routing(cluster, family):
+    cluster.expect(CLIENTS, Target(nth(SERVICE_CIDRS, 9)[family], 80), {UNROUTED})
+
+
+@pytest.mark.setups("nftables")
 @pytest.mark.differs("it notices only at its next full sync")
 def test_service_cidrs_are_followed_as_they_come_and_go(cluster, family, service_cidrs):
     cidrs = {IPV4: "10.97.0.0/24", IPV6: "fd00:10:97::/120"}
