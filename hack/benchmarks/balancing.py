@@ -18,13 +18,14 @@ import kproxy
 from hack.benchmarks import workload
 from hack.benchmarks.changes import Changes, quiet_after
 from hack.benchmarks.inventory import SINGLE, WIDE, Inventory
-from hack.benchmarks.results import SETUPS, quantity
+from hack.benchmarks.results import quantity
 from hack.benchmarks.targets import Verdict
 from hack.benchmarks.trial import Trial
 from hack.benchmarks.workload import Size, cluster_ip
 from hack.benchmarks.writer import Write, Writer
 from hack.testbed import SetupError, binaries, isolation, releases
 from hack.testbed.control_plane import ControlPlane
+from hack.testbed.proxy import SETUPS
 
 _LIMIT_SECONDS = 100
 _SAMPLES, _ROUNDS = 30, 3

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from html import escape
 
-from hack.benchmarks.results import PEERS, TITLES, Figure, Results, heading
+from hack.benchmarks.results import PEERS, TITLES, Figure, Results, heading, label
 
 _COLUMNS = ("update", "cold", "peak_memory")
 _MARGIN, _LABELS, _COLUMN, _BAR, _ROW = 20, 185, 220, 120, 19
@@ -43,7 +43,7 @@ def _panel(scenario: str, peers: Mapping[str, Mapping[str, Figure]], top: int) -
     rows = {peer: top + _ROW * number for number, peer in enumerate(peers, 1)}
     yield _text(_MARGIN, top, heading(scenario).replace(" ×", " Services ×"), bold=True)
     for peer, y in rows.items():
-        yield _text(_MARGIN, y, peer.replace("/", " "), _OURS if _is_ours(peer) else _FAINT)
+        yield _text(_MARGIN, y, label(peer), _OURS if _is_ours(peer) else _FAINT)
     for column, name in enumerate(_COLUMNS):
         x = _MARGIN + _LABELS + column * _COLUMN
         yield _text(x, top, TITLES[name], bold=True)

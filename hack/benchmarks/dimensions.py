@@ -14,11 +14,11 @@ from ipaddress import ip_address
 import msgspec
 
 from hack.benchmarks import workload
-from hack.benchmarks.results import SETUPS
 from hack.benchmarks.workload import Addresses, Shape
 from hack.testbed import isolation
 from hack.testbed.api import Object
 from hack.testbed.namespace import Namespace
+from hack.testbed.proxy import Setup
 from kproxy.backends import modes
 from kproxy.config.settings import IptablesFlavor, Mode
 from kproxy.core.cluster import ClusterTracker
@@ -122,7 +122,7 @@ def _cost(choice: modes.Choice, items: list[Object]) -> tuple[float, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m hack.benchmarks.dimensions")
-    parser.add_argument("--setup", choices=SETUPS, default=SETUPS[0])
+    parser.add_argument("--setup", choices=list(Setup), default=Setup.NFTABLES)
     mode, _, flavor = parser.parse_args().setup.partition("-")
     choice = modes.Choice(Mode(mode), IptablesFlavor(flavor) if flavor else None)
     isolation.isolate()

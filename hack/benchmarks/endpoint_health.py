@@ -22,7 +22,7 @@ from hack.testbed.cluster import Cluster
 from hack.testbed.control_plane import ControlPlane
 from hack.testbed.network import ECHO_PORTS, IPV4
 from hack.testbed.probe import Target
-from hack.testbed.proxy import Implementation, Proxy, Setup
+from hack.testbed.proxy import UNSET, AnySetup, Implementation, Proxy, Setup
 
 RATE, CLIENT_TIMEOUT, OUTAGE_SECONDS = 100, 3.0, 5.0
 SERVICES_ON_NODE, QUIET_SERVICES = 500, 10_000
@@ -145,7 +145,7 @@ def all_is_well(folder: Path) -> None:
         nodes = {}
         for mode in ("off", "eject"):
             node, source = stack.enter_context(rig.Rig()), f"--manifests={manifests}"
-            proxy = Proxy(node.node, Implementation.KPROXY, Setup.NFTABLES, folder / mode, source)
+            proxy = Proxy(node.node, Implementation.KPROXY, UNSET, folder / mode, source)
             proxy.start(f"--cluster-cidr={rig.CLUSTER_CIDRS}", f"--endpoint-health={mode}")
             stack.callback(proxy.process.kill)
             proxy.wait_ready()
@@ -167,12 +167,16 @@ def all_is_well(folder: Path) -> None:
 def main() -> None:
     binaries.require("etcd", "kube-apiserver", "kube-proxy")
     isolation.isolate()
+    peers: list[tuple[Implementation, AnySetup, list[str]]] = [
+        (Implementation.KPROXY, UNSET, [_EJECT]),
+        (Implementation.KUBE_PROXY, Setup.NFTABLES, []),
+    ]
     with tempfile.TemporaryDirectory(prefix="kproxy-bench-") as name:
         folder = Path(name)
         with ControlPlane(folder / "control-plane") as control_plane:
-            for peer, flags in ((Implementation.KPROXY, [_EJECT]), (Implementation.KUBE_PROXY, [])):
+            for peer, setup, flags in peers:
                 print(peer, *flags)
-                with Cluster(control_plane, peer, Setup.NFTABLES, folder / peer, flags) as cluster:
+                with Cluster(control_plane, peer, setup, folder / peer, flags) as cluster:
                     for case in (one_of_two, lost_node, resolver):
                         case(cluster)
                         cluster.reset()

@@ -11,6 +11,8 @@ from hack.benchmarks.workload import MAX_ENDPOINTS, MAX_SERVICES, Size
 
 SMALL, MANY, LARGE = Size(1000, 10), Size(10_000, 2), Size(5000, 50)
 MIX, LARGE_MIX = Size(1000), Size(5000)
+# With the mode unset kproxy writes the same table as with `mode: nftables`.
+_USUAL_PEERS = [peer for peer in PEERS if peer != "kproxy/nftables"]
 _USUAL_FIGURES = ["connect", "update", "rolling", "rollout", "scale", "add"]
 _FIGURES = [*_USUAL_FIGURES, "idle", "churn", "restart", "wide", "ports", "manifests", "metrics"]
 
@@ -42,7 +44,7 @@ def parse(arguments: Sequence[str] | None = None) -> Options:
 
     parser.add_argument("--complete", action="store_true", help="all sizes and all figures")
     add("--sizes", "SIZE", f"mixN, or Services x endpoints (default: {MIX})", nargs="*", type=_size)
-    add("--peers", "PEER", "of %(choices)s", nargs="+", choices=PEERS, default=PEERS)
+    add("--peers", "PEER", "of %(choices)s", nargs="+", choices=PEERS, default=_USUAL_PEERS)
     add("--figures", "NAME", "of %(choices)s", nargs="*", choices=_FIGURES)
     add(
         "--in-depth",

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from hack.benchmarks import chart, targets
-from hack.benchmarks.results import TITLES, Figure, Results, heading
+from hack.benchmarks.results import TITLES, Figure, Results, heading, label
 
 FILES = ("results.json", "results.md", "chart.svg")
 
@@ -26,7 +26,7 @@ def _blocks(results: Results) -> Iterator[str]:
         yield f"### {heading(scenario)}"
         names = [name for name in TITLES if any(name in figures for figures in peers.values())]
         rows = ([TITLES[name], *(_cell(name, each) for each in peers.values())] for name in names)
-        yield _table(["", *(peer.replace("/", " ") for peer in peers)], rows)
+        yield _table(["", *map(label, peers)], rows)
     if verdicts := targets.judge(results):
         yield "### Targets"
         yield _table(["Figure", "Target", "Reached", ""], verdicts)

@@ -8,9 +8,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
-SETUPS = ("nftables", "iptables-nft", "iptables-legacy")
-KPROXY = "kproxy/nftables"
-KUBE_PROXIES = [f"kube-proxy/{setup}" for setup in SETUPS]
+from hack.testbed.proxy import SETUPS, Setup
+
+# The headline figures are of kproxy as it is shipped, with no mode given.
+KPROXY = "kproxy/unset"
+KUBE_PROXIES = [f"kube-proxy/{setup}" for setup in Setup]
 PEERS = [*(f"kproxy/{setup}" for setup in SETUPS), *KUBE_PROXIES]
 API_SERVER = "API server alone"
 
@@ -91,6 +93,11 @@ class Results:
 
     def get(self, scenario: str, peer: str, name: str) -> Figure | None:
         return self.figures.get(scenario, {}).get(peer, {}).get(name)
+
+
+def label(peer: str) -> str:
+    """A peer's name in a table or a chart."""
+    return "kproxy (default)" if peer == KPROXY else peer.replace("/", " ")
 
 
 def quantity(name: str, value: float) -> str:

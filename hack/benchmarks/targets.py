@@ -8,7 +8,6 @@ from hack.benchmarks.options import LARGE, LARGE_MIX, MANY, MIX, SMALL
 from hack.benchmarks.results import (
     KPROXY,
     KUBE_PROXIES,
-    SETUPS,
     TITLES,
     Results,
     heading,
@@ -16,6 +15,7 @@ from hack.benchmarks.results import (
     rounded,
 )
 from hack.benchmarks.workload import Size
+from hack.testbed.proxy import Setup
 
 _MIX_FIGURES = ("cold", "update", "big", "sticky", "steady_memory", "peak_memory")
 # How many times better than the kube-proxy mode that is best at that figure.
@@ -60,7 +60,7 @@ def _all(results: Results) -> Iterator[Verdict | None]:
     for size in _LEADS:
         yield _ceiling(results, str(size), "health", 0.05)
     yield _ceiling(results, "5000x2 with Service metrics", "scrape", 1)
-    for setup in SETUPS[1:]:
+    for setup in (Setup.IPTABLES_NFT, Setup.IPTABLES_LEGACY):
         peer, rivals = f"kproxy/{setup}", [f"kube-proxy/{setup}"]
         for scenario in (small, many, large):
             yield _lead(results, scenario, "update", peer, rivals, 3)

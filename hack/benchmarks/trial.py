@@ -13,7 +13,7 @@ from hack.benchmarks import usage
 from hack.benchmarks.rig import CLUSTER_CIDRS, Rig
 from hack.benchmarks.workload import cluster_ip, ingress_ip
 from hack.testbed import procfs
-from hack.testbed.proxy import Implementation, Proxy, Setup
+from hack.testbed.proxy import Implementation, Proxy, setup_named
 
 # A probe takes about 0.1 ms of CPU, which the proxy and the API server must not lack.
 # The pause grows with the wait, so that it adds about 1% to a long one.
@@ -31,7 +31,7 @@ class Trial:
         implementation, setup = peer.split("/")
         self.rig = Rig()
         self.proxy = Proxy(
-            self.rig.node, Implementation(implementation), Setup(setup), folder, source
+            self.rig.node, Implementation(implementation), setup_named(setup), folder, source
         )
         self._flags = (f"--cluster-cidr={CLUSTER_CIDRS}", *flags)
         self._limit = limit

@@ -12,7 +12,7 @@ import yaml
 from hack.testbed import SetupError, isolation, objects, wait
 from hack.testbed.network import IPV4, Network
 from hack.testbed.probe import PATIENCE, Answer, Flow, Target, ask_all
-from hack.testbed.proxy import Implementation, Proxy, Setup
+from hack.testbed.proxy import UNSET, Implementation, Proxy
 
 CONNECTIONS = 200
 INTRODUCTION = """\
@@ -94,7 +94,7 @@ def main() -> None:
         manifests = folder / "web.json"
         demo = Demo(network, manifests)
         proxies = [
-            Proxy(node, Implementation.KPROXY, Setup.NFTABLES, folder, f"--manifests={manifests}")
+            Proxy(node, Implementation.KPROXY, UNSET, folder, f"--manifests={manifests}")
             for node in network.nodes
         ]
         for proxy in proxies:

@@ -8,7 +8,7 @@ from pathlib import Path
 from hack.soak.run import Options, soak
 from hack.testbed import SetupError, binaries, isolation
 from hack.testbed.control_plane import ControlPlane
-from hack.testbed.proxy import Setup
+from hack.testbed.proxy import SETUPS, setup_named
 
 
 def main() -> int:
@@ -18,7 +18,7 @@ def main() -> int:
     add, default = parser.add_argument, Options()
     add("--seconds", type=float, default=default.seconds, help="how long faults go on")
     add("--seed", type=int, default=default.seed, help="fixes the changes and the order of faults")
-    add("--setup", type=Setup, choices=list(Setup), default=default.setup, help="mode and flavour")
+    add("--setup", type=setup_named, choices=SETUPS, default=default.setup, help="mode and flavour")
     add("--rate", type=float, default=default.rate, help="new connections a second")
     add("--churn", type=float, default=default.churn, help="changes a second, between storms")
     add("--services", type=int, default=default.services, help="how many Services churn")

@@ -19,7 +19,7 @@ from hack.testbed import rules, wait
 from hack.testbed.background import Background
 from hack.testbed.cluster import Cluster
 from hack.testbed.control_plane import ControlPlane
-from hack.testbed.proxy import Implementation, Proxy, Setup
+from hack.testbed.proxy import UNSET, AnySetup, Implementation, Proxy
 from hack.testbed.workload import Workload
 
 _CHECKS_PER_HALF = 10
@@ -34,7 +34,7 @@ _WARM_UP_SIZE = 1000
 class Options(NamedTuple):
     seconds: float = 1200
     seed: int = 0
-    setup: Setup = Setup.NFTABLES
+    setup: AnySetup = UNSET
     rate: float = 1200
     churn: float = 20
     services: int = 20

@@ -1,22 +1,25 @@
 """Random clusters, served by kproxy and by the real kube-proxy from one API server.
 
-The reference is always kube-proxy's nftables mode, which kproxy follows in all of its modes.
+With the mode unset, the reference is kube-proxy with its mode unset, which is iptables. Otherwise
+it is kube-proxy's nftables mode, whose verdicts kproxy follows in all of its modes.
 """
 
 import random
 from contextlib import ExitStack
+from ipaddress import ip_address, ip_network
 
 import pytest
 
 from hack.testbed.cluster import Cluster
-from hack.testbed.network import CLUSTER_CIDRS, ECHO_PORTS, IPV4, IPV6, LAN
+from hack.testbed.network import CLUSTER_CIDRS, ECHO_PORTS, EXTERNAL_CIDRS, IPV4, IPV6, LAN, Family
 from hack.testbed.objects import port
-from hack.testbed.probe import Flow, ask_all
-from hack.testbed.proxy import Implementation, Setup
+from hack.testbed.probe import DROPPED, REFUSED, UNROUTED, Flow, ask_all
+from hack.testbed.proxy import SETUPS, UNSET, Implementation, Setup
 from hack.testbed.services import Endpoint, external_address
 
 CLIENTS = ["pod", "a1", "node-a", "outside"]
 HOSTS = ["a1", "a2", "b1", "b2", "node-a", "node-b", "stranger"]
+LOCALHOST = {IPV4: "127.0.0.1", IPV6: "::1"}
 SERVICES = 4
 # Connections per case. While the two proxies seem to differ, more follow, to rule out chance.
 ROUNDS = [3, 12, 50, 100]
@@ -28,12 +31,14 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="module")
-def reference(control_plane, fit_for_kube_proxy, tmp_path_factory):
+def reference(control_plane, fit_for_kube_proxy, setup, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
-    with Cluster(control_plane, Implementation.KUBE_PROXY, Setup.NFTABLES, folder) as cluster:
+    theirs = UNSET if setup is UNSET else Setup.NFTABLES
+    with Cluster(control_plane, Implementation.KUBE_PROXY, theirs, folder) as cluster:
         yield cluster
 
 
+@pytest.mark.setups(*SETUPS)
 def test_every_client_fares_the_same_at_every_frontend(cluster, reference, seed):
     rng = random.Random(seed)
     with reference.batch(), cluster.batch():
@@ -101,19 +106,57 @@ def compare(ours, theirs, services):
     cases = {
         (client, target): service
         for service in services
-        for target in service.all_frontends()
         for client in CLIENTS
+        for target in targets(ours, theirs, service, client)
     }
     seen = {(cluster, case): set() for cluster in (ours, theirs) for case in cases}
     unsettled = list(cases)
     for tries in ROUNDS:
         observe(seen, [(cluster, case) for cluster in (ours, theirs) for case in unsettled], tries)
-        unsettled = [case for case in unsettled if seen[ours, case] != seen[theirs, case]]
+        unsettled = [
+            case
+            for case in unsettled
+            if seen[ours, case] != seen[theirs, case]
+            and not is_deliberate(theirs, cases[case], case, seen[ours, case], seen[theirs, case])
+        ]
     assert not unsettled, "\n".join(
         f"{case} of {cases[case].name}:\n  ours   {seen[ours, case]}\n  theirs {seen[theirs, case]}"
         f"\n  {cases[case].spec}\n  {cases[case].endpoints}"
         for case in unsettled[:5]
     )
+
+
+def targets(ours, theirs, service, client):
+    """Every frontend. Proxies in the same mode must also agree on where else a node port is."""
+    frontends, node = service.all_frontends(), ours.network.node_a
+    if ours.proxy.configured_mode != theirs.proxy.configured_mode:
+        return frontends
+    others = [
+        target._replace(address=address)
+        for target in frontends
+        for family in Family
+        if target.address == node.addresses[family]
+        for address in (node.secondary_addresses[family], LOCALHOST[family])
+        if client == "node-a" or address != LOCALHOST[family]
+    ]
+    return [*frontends, *others]
+
+
+def is_deliberate(reference, service, case, ours, theirs):
+    """Whether this is one of two known differences from iptables mode, on a port with no endpoint.
+
+    kproxy refuses the node's own connections to an external address, which kube-proxy leaves to
+    routing. It drops a client outside the source ranges, which kube-proxy refuses.
+    """
+    client, target = case
+    if reference.setup.mode != "iptables":
+        return False
+    if ip_address(target.address) not in ip_network(EXTERNAL_CIDRS[Family.of(target.address)]):
+        return False
+    known = [({REFUSED}, {UNROUTED})] if client == "node-a" else []
+    if service.spec.get("loadBalancerSourceRanges"):
+        known.append(({DROPPED}, {UNROUTED if client == "node-a" else REFUSED}))
+    return tuple({outcome for outcome, *_ in each} for each in (ours, theirs)) in known
 
 
 def observe(seen, keys, tries):

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hack.testbed import objects, wait
 from hack.testbed.cluster import Cluster
-from hack.testbed.proxy import Implementation, Setup
+from hack.testbed.proxy import UNSET, Implementation, Setup
 
 SHARED = ("kubeproxy_", "rest_client_", "process_")
 # These describe the insides of Go's client and runtime. docs/compatibility.md lists them.
@@ -54,11 +54,14 @@ def exercised(control_plane, implementation, setup, folder):
         return shapes(cluster.proxy)
 
 
-@pytest.mark.parametrize("mode", [Setup.NFTABLES, Setup.IPTABLES_NFT])
+@pytest.mark.parametrize("mode", [UNSET, Setup.NFTABLES, Setup.IPTABLES_NFT])
 @pytest.mark.usefixtures("fit_for_kube_proxy")
 def test_every_metric_family_of_kube_proxy_has_its_twin(control_plane, mode, tmp_path):
     theirs = exercised(control_plane, Implementation.KUBE_PROXY, mode, tmp_path)
     ours = exercised(control_plane, Implementation.KPROXY, mode, tmp_path)
+    if mode is UNSET:
+        # These series describe the back end, which for kproxy is nftables.
+        theirs = {name: shape for name, shape in theirs.items() if "_iptables_" not in name}
     assert {name: ours.get(name) for name in theirs} == theirs
     # kube-proxy shows a labelled counter only once it has counted something.
     assert all(name.endswith(("_failures", "_entries")) for name in ours.keys() - theirs.keys())
