@@ -19,14 +19,21 @@ KUBELETS_RULE = [
     *("-m", "conntrack", "!", "--ctstate", "RELATED,ESTABLISHED,DNAT", "-j", "DROP"),
 ]
 
-pytestmark = pytest.mark.parametrize("flavor", ["nft", "legacy"])
 
-
-def test_a_neighbour_cannot_reach_loopback(network, flavor):
+@pytest.mark.parametrize(
+    ("command", "flush"),
+    [
+        ([*INIT_ONLY, "--iptables-flavor=nft"], "iptables-nft -F"),
+        ([*INIT_ONLY, "--iptables-flavor=legacy"], "iptables-legacy -w -F"),
+        (["env", "PATH=/nonexistent", *INIT_ONLY], "nft flush ruleset"),
+    ],
+    ids=["nft", "legacy", "no-iptables"],
+)
+def test_a_neighbour_cannot_reach_loopback(network, command, flush):
     node, neighbour, private = network.node_a, network["outside"], ("127.0.0.5", 7777)
     neighbour.sysctl({"ipv4/conf/all/route_localnet": 1})
     neighbour.ip(f"route add {private[0]} via {node.addresses[IPV4]} table local")
-    node.run(*INIT_ONLY, f"--iptables-flavor={flavor}")
+    node.run(*command)
     assert node.run("cat", ROUTE_LOCALNET) == "1\n"
 
     udp = socket.AF_INET, socket.SOCK_DGRAM
@@ -37,11 +44,16 @@ def test_a_neighbour_cannot_reach_loopback(network, flavor):
         client.sendto(b"public", (node.addresses[IPV4], private[1]))
         assert server.recv(16) == b"public"
 
-        node.run(f"iptables-{flavor}", "-w", "-F")
+        with node.socket(*udp) as local:
+            local.sendto(b"local", private)
+        assert server.recv(16) == b"local"
+
+        node.run(*flush.split())
         client.sendto(b"unguarded", private)
         assert server.recv(16) == b"unguarded"
 
 
+@pytest.mark.parametrize("flavor", ["nft", "legacy"])
 def test_the_guard_is_kubelets_own_and_is_added_only_where_it_is_missing(netns, flavor):
     iptables = [f"iptables-{flavor}", "-w"]
     netns.run(*iptables, "-N", "KUBE-FIREWALL")
@@ -54,9 +66,11 @@ def test_the_guard_is_kubelets_own_and_is_added_only_where_it_is_missing(netns, 
         assert netns.run(*iptables, "-S") == kubelets
 
 
-def test_without_iptables_the_sysctl_stays_off(netns, flavor, tmp_path):
+def test_where_no_rule_can_be_written_the_sysctl_stays_off(netns):
     netns.sysctl({"ipv4/conf/all/route_localnet": 0})
-    command = ["env", f"PATH={tmp_path}", *INIT_ONLY, f"--iptables-flavor={flavor}"]
+    # nftables refuses to make a base chain of a regular one.
+    netns.run("nft", "add table ip localnet-guard; add chain ip localnet-guard input")
+    command = ["env", "PATH=/nonexistent", *INIT_ONLY]
     with netns.entered():
         done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "not setting route_localnet" in done.stderr
