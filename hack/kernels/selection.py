@@ -19,8 +19,8 @@ from hack.testbed import SetupError
 FOLDERS = ("tests/kernels", "tests/packets", "tests/faults", "tests/host", "tests/backends")
 
 _FIRST_START = "test_the_first_start_after_a_boot_"
-# Each mode once. The legacy flavour has the same matches and targets as the nft-backed one.
-_BOTH_MODES = r".*\b(nftables|iptables-nft)\b"
+# Each back end once. The legacy flavour has the same matches and targets as the nft-backed one.
+_BOTH_MODES = r".*\b(unset|iptables-nft)\b"
 
 SHORT = (
     "test_init_only_",

@@ -11,6 +11,7 @@ import pytest
 from hack.testbed import objects, wait
 from hack.testbed.network import IPV6
 from hack.testbed.probe import REFUSED, RESET, UNROUTED, Flow
+from hack.testbed.proxy import SETUPS
 from hack.testbed.services import external_address
 from kproxy.core.annotations import ALGORITHM
 from tests.faults.support import running_under
@@ -44,6 +45,7 @@ def test_external_ips_get_no_rules_when_their_gate_is_off(cluster, family):
     cluster.expect("pod", web.external_ip, {UNROUTED})
 
 
+@pytest.mark.setups(*SETUPS)
 def test_localhost_follows_the_endpoints_beside_the_primary_address(cluster, family):
     web = cluster.service("a1", type="NodePort")
     secondary = web.node_port._replace(address=cluster.network.node_a.secondary_addresses[family])

@@ -101,7 +101,7 @@ def test_the_iptables_rules_do_not_grow_and_keep_the_order_of_nat_while_kproxy_i
     unset.expect(["pod", "node-a", "outside"], service.load_balancer_ip, {"a1"})
 
 
-@in_one_setup
+@pytest.mark.setups("unset", "nftables")
 def test_a_service_comes_before_another_tables_nat_only_while_kproxy_asks_for_it(cluster):
     service, proxy = cluster.service("a1", type="LoadBalancer"), cluster.proxy
     service.set_ingress({"ip": cluster.address("node-a")})

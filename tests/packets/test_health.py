@@ -8,7 +8,7 @@ import pytest
 from hack.testbed import wait, web
 from hack.testbed.network import Family
 from hack.testbed.objects import port
-from hack.testbed.proxy import HEALTH_PORT, METRICS_PORT
+from hack.testbed.proxy import HEALTH_PORT, METRICS_PORT, SETUPS
 from hack.testbed.services import draining, unready
 
 LOCAL = {"externalTrafficPolicy": "Local"}
@@ -164,6 +164,7 @@ def test_a_synced_proxy_is_ready(cluster):
     assert cluster.proxy.health("/readyz").status == 200
 
 
+@pytest.mark.setups(*SETUPS)
 def test_the_metrics_port_names_the_mode(cluster):
     assert cluster.proxy.metrics("/proxyMode").text == cluster.setup.mode
     assert cluster.proxy.metrics("/healthz").text == "ok"
