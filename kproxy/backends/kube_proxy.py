@@ -75,6 +75,16 @@ def has_synced(family: Family) -> bool:
     )
 
 
+def has_synced_all() -> bool:
+    """Whether its rules serve some family, and are half written in none."""
+    begun = [
+        family
+        for family in Family
+        if has_nft_table(family) or any(any(_iptables_tables(family, f)) for f in IptablesFlavor)
+    ]
+    return bool(begun) and all(map(has_synced, begun))
+
+
 def our_role(family: Family) -> Role:
     return Role.YIELDING if has_synced(family) else Role.SERVING
 

@@ -41,7 +41,7 @@ def _wait_for_kube_proxy() -> None:
     while steady < _STEADY_POLLS:
         time.sleep(_POLL_SECONDS)
         alone = not node_lock.running_daemon() and kube_proxy.is_running()
-        steady = steady + 1 if alone and any(map(kube_proxy.has_synced, Family)) else 0
+        steady = steady + 1 if alone and kube_proxy.has_synced_all() else 0
 
 
 def _remove(settings: Settings) -> None:
