@@ -90,6 +90,12 @@ class Backend(Protocol):
         With no plans it tries a plain rule, which shows whether the kernel accepts any.
         """
 
+    def adopt_clients(self, plans: Collection[ServicePlan]) -> None:
+        """Copy the ClientIP clients that other rules have pinned. A failure is only logged.
+
+        The first `resync` does so by itself. A kube-proxy may go on pinning clients after that.
+        """
+
     def take_over(self) -> None:
         """Put the rules in force in place of those that a stopped kube-proxy has left."""
 

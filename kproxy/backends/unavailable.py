@@ -29,6 +29,9 @@ class UnavailableBackend:
     def rehearse(self, node: NodePlan, plans: Sequence[ServicePlan]) -> None:
         pass
 
+    def adopt_clients(self, plans: Collection[ServicePlan]) -> None:
+        pass
+
     def take_over(self) -> None:
         pass
 

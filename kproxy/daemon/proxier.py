@@ -50,7 +50,7 @@ class Proxier:
         self._family, self._backend, self._settings = family, backend, settings
         self._worker, self._traffic, self._events = worker, traffic, events
         family_metrics = FamilyMetrics(metrics, family)
-        reconciler = Reconciler(backend)
+        reconciler = self._reconciler = Reconciler(backend)
         self.loop = SyncLoop(
             family,
             reconciler,
@@ -112,6 +112,8 @@ class Proxier:
 
         This is one call on the worker, so that no repair sees both and gives way to kube-proxy's.
         """
+        if has_leftovers:
+            self._reconciler.adopt_clients()
         with self.coexistence.taking_over() if self.coexistence else nullcontext():
             self._backend.take_over()
             if has_leftovers:

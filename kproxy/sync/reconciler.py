@@ -133,6 +133,11 @@ class Reconciler:
             self.invalidate()
             raise
 
+    def adopt_clients(self) -> None:
+        """Copy the ClientIP clients of the rules that the applied ones are about to replace."""
+        if self._applied_node is not None:
+            self._backend.adopt_clients(self._applied.values())
+
     def renew_ejections(self) -> None:
         """Keep ejected endpoints out. Should this fail, the kernel lets them back in by itself."""
         try:

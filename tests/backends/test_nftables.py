@@ -210,7 +210,7 @@ def test_a_new_table_keeps_clients_for_a_timeout_that_has_grown(netns):
     assert client.left > 3_000_000
 
 
-@pytest.mark.parametrize("priority", [0, 6, 0x1_0002])
+@pytest.mark.parametrize("priority", [0, 6, 0x1_0002, 0xE123_4567])
 @pytest.mark.parametrize(
     ("target", "endpoint"),
     [

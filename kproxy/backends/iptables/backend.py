@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from prometheus_client import CollectorRegistry
 
-from kproxy.backends import kube_proxy
+from kproxy.backends import adoption, kube_proxy
 from kproxy.backends.base import CounterKind, Listing, SyncError, UnsupportedError
-from kproxy.backends.iptables import counters, kernel, layout, shared_chains, skeleton
+from kproxy.backends.iptables import affinity, counters, kernel, layout, shared_chains, skeleton
 from kproxy.backends.iptables.commits import transactions
 from kproxy.backends.iptables.counters import Counts
 from kproxy.backends.iptables.describe import describe, dispatches
@@ -80,6 +81,8 @@ class IptablesBackend:
 
     def resync(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> set[Frontend]:
         self._drift = None
+        if not self._ruleset:
+            self.adopt_clients(plans.values())
         with _reading():
             ruleset = Ruleset(node, self._inspect_host())
             drift = Drift(self._family, self._flavor, self._programs)
@@ -123,6 +126,10 @@ class IptablesBackend:
 
     def rehearse(self, node: NodePlan, plans: Sequence[ServicePlan]) -> None:
         rehearse(self._programs, node, plans)
+
+    def adopt_clients(self, plans: Collection[ServicePlan]) -> None:
+        write = partial(affinity.write_pins, self._programs, self._family)
+        adoption.adopt(self._family, plans, write, own_table=None)
 
     def take_over(self) -> None:
         if not (self._drift and self._yielded):

@@ -16,6 +16,7 @@ from kproxy.backends.nftables.kernel import TableLink
 from kproxy.backends.nftables.layout import (
     EJECTION_LEASE,
     NUMBER,
+    STAND_IN,
     TABLE,
     Chain,
     layout_of,
@@ -41,9 +42,6 @@ from kproxy.errors import KproxyError
 from kproxy.host.nf_tables import Connection
 
 log = logging.getLogger(__name__)
-
-# Serves while a table that cannot be edited into shape is replaced. Tables cannot be renamed.
-STAND_IN = f"{TABLE}-stand-in"
 
 _BYTE_COUNTERS = (CounterKind.BYTES_TO_ENDPOINTS, CounterKind.BYTES_FROM_ENDPOINTS)
 
@@ -127,6 +125,10 @@ class NftablesBackend:
     def rehearse(self, node: NodePlan, plans: Sequence[ServicePlan]) -> None:
         with _kernel_errors(SyncError, "nftables refused a change"):
             rehearse(self._session.library, self._session.kernel, node, plans)
+
+    def adopt_clients(self, plans: Collection[ServicePlan]) -> None:
+        if self._table:
+            self._table.adopt_clients(plans)
 
     def take_over(self) -> None:
         """The gates, which let the table serve, are not this back end's to write."""
@@ -224,7 +226,7 @@ class NftablesBackend:
 
     def _converge(self, name: str, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> Table:
         table = Table(self._session.library, self._session.kernel, node, name)
-        table.converge(plans, replaced=self._link(TABLE if name == STAND_IN else STAND_IN))
+        table.converge(plans)
         return table
 
     def _replace(self, node: NodePlan, plans: Mapping[Key, ServicePlan], why: str) -> Table:

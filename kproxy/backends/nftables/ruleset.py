@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kproxy.backends.nftables import after_nat, pools, skeleton
+from kproxy.backends.nftables import pools, skeleton
 from kproxy.backends.nftables.layout import (
     FIRST_SLOT,
     NUMBER,
@@ -36,7 +36,7 @@ class Ruleset:
     def __init__(self, node: NodePlan) -> None:
         self.node = node
         self.layout = layout_of(node.family)
-        self.skeleton = (*skeleton.chains(node), *after_nat.chains(node))
+        self.skeleton = tuple(skeleton.chains(node))
         self._translator = Translator(node)
         # How many frontends use each chain, and how many chains each set.
         self._users = Counter(name for chain in self.skeleton for name in names_in(chain))

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping
 
 from kproxy.backends import labels
 from kproxy.backends.base import CounterKind
+from kproxy.backends.nftables import after_nat
 from kproxy.backends.nftables.layout import (
     FRONT_LEASE,
-    TOKEN_MASK,
-    TOKEN_TAG,
     VERSION,
     Chain,
     Elements,
@@ -20,7 +19,6 @@ from kproxy.backends.nftables.layout import (
     layout_of,
     leased,
     range_counter,
-    show_token,
 )
 from kproxy.core.net import LOOPBACK, Cidr, Family, Protocol, format_ip
 from kproxy.core.plan import Frontend, NodePlan
@@ -91,10 +89,7 @@ def chains(node: NodePlan) -> Iterator[Chain]:
         yield _localhost_guard()
     if node.service_metrics:
         yield from _byte_counters(layout, node)
-    if node.drops_invalid_resets:
-        for hook in ("prerouting", "output"):
-            drop = "tcp flags == rst ct state invalid drop"
-            yield Chain(f"{hook}-invalid", (drop,), _hook("filter", hook, 0))
+    yield from after_nat.chains(node)
     yield from _destination_nat(layout, node)
 
 
@@ -191,16 +186,8 @@ def _source_nat(layout: Layout, node: NodePlan) -> Iterator[Chain]:
     marked = (
         f"meta mark & {mark} == {mark} meta mark set meta mark ^ {mark} masquerade fully-random"
     )
-    # Affinity has left a token in the packet's priority, which a qdisc would take for a class.
-    has_token = f"meta priority & {show_token(TOKEN_MASK)} == {show_token(TOKEN_TAG)}"
-    # A connection does not count as translated if its endpoint is the frontend itself.
-    frontends = (layout.service_keys, *ranges)
-    served = ("ct status dnat", *(f"{_key_of(where)} @{where.name}" for where in frontends))
-    early = (
-        *(f"{has_token} {match} meta priority set none" for match in served),
-        f"{leased(layout, FRONT_LEASE)} {marked}" if node.like_iptables else marked,
-    )
-    sets = (*frontends, layout.lease) if node.like_iptables else frontends
+    early = (f"{leased(layout, FRONT_LEASE)} {marked}" if node.like_iptables else marked,)
+    sets = (layout.lease,) if node.like_iptables else ()
     yield Chain("postrouting-early", early, _hook("nat", "postrouting", SRCNAT - 1), sets)
     if node.like_iptables:
         # An iptables rule masquerades. This serves while a firewall's reload has wiped that.

@@ -45,7 +45,7 @@ class Table:
         self._unused: set[str] = set()
         self._due: set[str] = set()
 
-    def converge(self, plans: Mapping[Key, ServicePlan], replaced: TableLink | None = None) -> None:
+    def converge(self, plans: Mapping[Key, ServicePlan]) -> None:
         """Edit the table into shape from whatever it holds. A new one is hooked last.
 
         A new table first takes over the ClientIP clients that any other rules remember.
