@@ -194,8 +194,6 @@ class NftablesBackend:
             self._session.kernel.foreign_commits()
         with _kernel_errors(SyncError, "cannot delete the rules"):
             self._link(REHEARSAL).delete_table()
-            return self._link(TABLE).delete_table() | self._link(STAND_IN).delete_table()
-
             gate = Gate(self._family, self._session.kernel)
             removed = self._link(TABLE).delete_table() | self._link(STAND_IN).delete_table()
             return gate.remove() or removed
