@@ -24,6 +24,9 @@ def test_init_only_sets_the_conntrack_sysctls_and_loads_legacy_iptables(bare_ker
     assert {key: int((sysctls / f"nf_conntrack_{key}").read_text()) for key in expected} == expected
     assert int((sysctls / "nf_conntrack_buckets").read_text()) >= 100000
     assert {"ip_tables", "ip6_tables"} <= set(modules.loaded())
+    # Deleting the guard of route_localnet shows that it was there, and frees its modules.
+    for edit in ("-D INPUT -j KUBE-FIREWALL", "-D KUBE-FIREWALL 1", "-X KUBE-FIREWALL"):
+        subprocess.run(["iptables-legacy", "-w", *edit.split()], check=True)
 
 
 def test_the_first_start_after_a_boot_needs_no_modprobe(bare_cluster, mode_flags):
