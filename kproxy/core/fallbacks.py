@@ -116,6 +116,10 @@ def when_refused(plan: ServicePlan, applied: ServicePlan | None, cause: str) -> 
     if any(each.source_ranges for _, each in plan.frontends()):
         text = f"changes are not applied to its source ranges, which now admit nobody: {cause}"
         choices.append(_amended(plan, map(_guards_closed, plan.ports), "RulesRefused", text))
+    plain = tuple(replace(p, algorithm=Algorithm.RANDOM, affinity_seconds=0) for p in plan.ports)
+    if plain != plan.ports:
+        text = f"served at random, without ClientIP affinity: {cause}"
+        choices.append(_amended(plan, plain, "RulesRefused", text))
     text = f"changes are not applied: {cause}"
     if applied and applied.ports:
         choices.append(_amended(plan, _as_applied(plan, applied), "RulesRefused", text))

@@ -55,12 +55,12 @@ def test_a_refused_service_alone_is_set_aside_until_it_is_accepted(cluster, tmp_
         proxy.wait_ready()
         full_syncs = proxy.metric(FULL_SYNCS)
         web.update(sessionAffinityConfig={"clientIP": {"timeoutSeconds": 3661}})
-        web.set_endpoints("b1")
-        cluster.expect("pod", web.cluster_ip, {"a1"})
+        web.set_endpoints("a3", "b1")
+        cluster.expect("pod", web.cluster_ip, {"a3", "b1"})
         cluster.expect("pod", cluster.service("a2").cluster_ip, {"a2"})
         wait.eventually(lambda: proxy.metric("kproxy_services_set_aside"), 1)
         wait.eventually(lambda: proxy.health().status, 200)
-        assert "changes are not applied" in wait.until(web.warnings, "an Event")[0]
+        assert "without ClientIP affinity" in wait.until(web.warnings, "an Event")[0]
         assert failed_syncs(proxy, IPV4) > 0
         assert f"sync failed (Service default/{web.name})" in proxy.process.output()
         assert (
@@ -68,7 +68,7 @@ def test_a_refused_service_alone_is_set_aside_until_it_is_accepted(cluster, tmp_
         ) in proxy.process.output()
 
         switch.unlink()
-        wait.eventually(lambda: cluster.probe("pod", web.cluster_ip).outcome, "b1")
+        wait.eventually(lambda: len(cluster.outcomes("pod", web.cluster_ip)), 1)
         wait.eventually(lambda: proxy.metric("kproxy_services_set_aside"), 0)
         assert proxy.metric(FULL_SYNCS) == full_syncs
 
@@ -85,16 +85,16 @@ def test_a_start_with_many_refused_services_takes_two_syncs(network, setup, tmp_
     switch.touch()
     proxy = manifest_proxy(network.node_a, setup, path)
 
-    def served(numbers):
-        return {outcome(network.echo, network["pod"], f"10.96.0.{n}") for n in numbers}
+    def served():
+        return {outcome(network.echo, network["pod"], f"10.96.0.{n}") for n in range(1, 81)}
 
     with sabotaged(proxy, saboteur.garble, switch, timeout_text(setup)):
         proxy.wait_ready()
-        assert served(range(2, 81, 2)) == {"a1"}
+        assert served() == {"a1"}
         assert proxy.metric("kproxy_services_set_aside") == 40
         switch.unlink()
         wait.eventually(lambda: proxy.metric("kproxy_services_set_aside"), 0)
-        assert served(range(1, 81)) == {"a1"}
+        assert served() == {"a1"}
         assert (proxy.metric(FULL_SYNCS, ip_family=IPV4), failed_syncs(proxy, IPV4)) == (2, 1)
         assert "kproxy-rehearsal" not in proxy.run("nft", "list tables")
         assert "KPROXY-TRY" not in proxy.run("iptables-save")
@@ -108,7 +108,7 @@ def test_a_service_is_set_aside_even_if_the_kernel_does_not_name_it(cluster):
         with cluster.batch():
             web.update(sessionAffinity="ClientIP")
             other = cluster.service("a2")
-        assert "changes are not applied" in wait.until(web.warnings, "an Event")[0]
+        assert "without ClientIP affinity" in wait.until(web.warnings, "an Event")[0]
         cluster.expect("pod", web.cluster_ip, {"a1"})
         cluster.expect("pod", other.cluster_ip, {"a2"})
         assert (proxy.metric("kproxy_services_set_aside"), proxy.health().status) == (1, 200)
