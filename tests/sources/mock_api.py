@@ -103,6 +103,7 @@ class MockApi:
     async def _handle(self, request):
         verb = "watch" if "watch" in request.query else "list"
         verb = "create" if request.method == "POST" else verb
+        verb = "revision" if request.query.get("fieldSelector") == "metadata.name=kproxy" else verb
         resource = request.path.rpartition("/")[2]
         certificate = request.get_extra_info("peercert")
         client = certificate["subject"][0][0][1] if certificate else ""
@@ -112,7 +113,8 @@ class MockApi:
         )
         if script := self._scripts[verb, resource]:
             return await script.popleft()(request)
-        return await (stream() if verb == "watch" else listing("1"))(request)
+        usual = {"watch": stream(), "revision": listing("1000000")}
+        return await usual.get(verb, listing("1"))(request)
 
 
 def encode(value):

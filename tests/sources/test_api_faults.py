@@ -6,16 +6,16 @@ from contextlib import asynccontextmanager
 from itertools import pairwise
 
 import pytest
+from aiohttp import web
 from prometheus_client import CollectorRegistry
 
 from kproxy.config.settings import ClientConnection
 from kproxy.core.objects import Key, Service, ServiceCIDR
 from kproxy.errors import KproxyError
-from kproxy.sources.api import client, events, source
-from kproxy.sources.api.client import WatchTiming
+from kproxy.sources.api import client, events, flow_control, source
+from kproxy.sources.api import listing as api_listing
 from kproxy.sources.api.flow_control import MAX_RETRY_AFTER, Backoff, Retries
 from kproxy.sources.api.formats import json as json_format
-from kproxy.sources.api.http2_connection import PING_AFTER, PING_TIMEOUT
 from kproxy.sources.api.reflector import Timing
 from tests.sources.mock_api import (
     MockApi,
@@ -42,6 +42,7 @@ A, B, C = service("a", "1"), service("b", "2"), service("c", "3")
 def _quick_and_alone(monkeypatch, tmp_path):
     monkeypatch.setattr(source, "TIMING", FAST)
     monkeypatch.setattr(events, "RETRY", FAST.retry)
+    monkeypatch.setattr(flow_control, "BUSY_BACKOFF", FAST.retry)
     monkeypatch.delenv("KUBECONFIG", raising=False)
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
 
@@ -65,35 +66,58 @@ def versions(api, verb):
 
 
 def warnings(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    ours = (record for record in caplog.records if record.name != "aiohttp.server")  # the mock's
+    return [record.getMessage() for record in ours if record.levelno >= logging.WARNING]
+
+
+# What might be caused by the position that a watch starts from.
+WATCH_FAULTS = [
+    *(refuse(code) for code in (404, 500, 503)),
+    reply(b"<html>\nBad gateway\x1b[0m</html>", 502),
+    stream(event("ADDED", B)[:30], then="end"),
+    stream(event("ADDED", B)[:30], then="cut"),
+    stream(then="end"),
+]
+REFUSALS_OF_THE_CLIENT = [
+    refuse(401),
+    refuse(403),
+    refuse(429),
+    stream(event("ERROR", status(429))),
+]
 
 
 @pytest.mark.parametrize(
-    "fault",
-    [
-        *(refuse(code) for code in (401, 403, 404, 429, 500, 503)),
-        reply(b"<html>\nBad gateway\x1b[0m</html>", 502),
-        stream(event("ERROR", status(500))),
-        stream(event("ADDED", B)[:30], then="end"),
-        stream(event("ADDED", B)[:30], then="cut"),
-        stream(then="end"),
-    ],
+    "faults", [[f] * 2 for f in WATCH_FAULTS] + [[f] * 4 for f in REFUSALS_OF_THE_CLIENT]
 )
 @asynchronous
-async def test_a_failed_watch_resumes_from_its_bookmark_and_is_logged_once(fault, caplog):
+async def test_a_failed_watch_resumes_from_its_bookmark_and_is_logged_once(faults, caplog):
     async with MockApi() as api:
         bookmark = event("BOOKMARK", {"metadata": {"resourceVersion": "7"}})
         api.script("list", "services", listing("1", A))
-        api.script("watch", "services", stream(bookmark, then="cut"), *[fault] * 4)
+        api.script("watch", "services", stream(bookmark, event("ERROR", status(429))), *faults)
         api.script("watch", "services", stream(event("ADDED", C)))
         async with following(api) as sink:
             await until(lambda: "c" in sink.updates)
     assert sink.updates == ["a", "c"]
     assert versions(api, "list") == ["0"]
-    assert versions(api, "watch")[:6] == ["1"] + ["7"] * 5
+    assert versions(api, "watch") == ["1"] + ["7"] * (len(faults) + 1)
     [warning] = warnings(caplog)
     assert api.url in warning
     assert warning.isprintable()
+
+
+@pytest.mark.parametrize("fault", [*WATCH_FAULTS, stream(event("ERROR", status(500)))])
+@asynchronous
+async def test_a_version_at_which_every_watch_fails_is_left_by_a_list(fault):
+    async def watch(request):
+        return await (fault if request.query["resourceVersion"] == "1" else stream())(request)
+
+    async with MockApi() as api:
+        api.script("list", "services", listing("1", A), listing("2", B))
+        api.script("watch", "services", *[watch] * 3)
+        async with following(api) as sink:
+            await until(lambda: "2" in versions(api, "watch"))
+    assert sink.objects[Service].keys() == {"b"}
 
 
 @pytest.mark.parametrize(
@@ -101,6 +125,7 @@ async def test_a_failed_watch_resumes_from_its_bookmark_and_is_logged_once(fault
     [
         refuse(410),
         stream(event("ERROR", status(410))),
+        stream(event("ERROR", status(500))),
         refuse(504, causes=[{"reason": "ResourceVersionTooLarge"}]),
         stream(b"not an event\n"),
         stream(event("INVENTED", B)),
@@ -191,9 +216,8 @@ async def test_a_list_is_delivered_while_it_arrives():
 @asynchronous
 async def test_a_silent_peer_is_left_and_staleness_shows_the_gap(monkeypatch, caplog):
     caplog.set_level(logging.INFO)
-    monkeypatch.setattr(
-        source, "TIMING", FAST._replace(watch=WatchTiming(without_pings=(1, 1), grace=0.3))
-    )
+    monkeypatch.setattr(source, "TIMING", FAST._replace(http1_watch=(1, 1), grace=0.3))
+    monkeypatch.setattr(client, "ANSWER_TIMEOUT", 1)
     registry, go = CollectorRegistry(), asyncio.Event()
 
     def staleness():
@@ -210,10 +234,135 @@ async def test_a_silent_peer_is_left_and_staleness_shows_the_gap(monkeypatch, ca
     assert versions(api, "list") == ["0"]
 
 
-def test_silence_is_noticed_within_a_minute_by_default():
-    assert PING_AFTER + PING_TIMEOUT < 60
-    assert max(WatchTiming().without_pings) + WatchTiming().grace < 60
-    assert client.SILENCE_LIMIT < 60
+def test_silence_is_noticed_soon_but_no_request_is_given_up_before_the_server_would():
+    timing = Timing()
+    assert client.PROBE_AFTER + client.PROBE_TIMEOUT < 60
+    assert max(timing.http1_watch) + timing.grace < 60
+    assert max(timing.quiet_watch) + timing.grace < 120
+    assert min(timing.quiet_watch) > 60  # the interval of the server's bookmarks
+    assert client.ANSWER_TIMEOUT > 60  # its --request-timeout
+
+
+@asynchronous
+async def test_a_watch_that_waits_in_the_servers_queue_is_not_given_up(monkeypatch):
+    monkeypatch.setattr(source, "TIMING", FAST._replace(http1_watch=(1, 1), grace=0.1))
+
+    async def queued(request):
+        await asyncio.sleep(1.3)
+        return await stream(event("ADDED", B))(request)
+
+    async with MockApi() as api:
+        api.script("watch", "services", stream(then="cut"), queued)
+        async with following(api) as sink:
+            await until(lambda: "b" in sink.updates)
+    assert len(api.seen("watch", "services")) == 2
+
+
+@asynchronous
+async def test_the_watch_that_ends_an_outage_is_kept(monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(source, "TIMING", FAST._replace(recovery=0.05))
+    async with MockApi() as api:
+        api.script("watch", "services", refuse(429), refuse(429))
+        async with following(api):
+            await until(lambda: "again" in caplog.text)
+    assert [int(r.query["timeoutSeconds"]) >= 45 for r in api.seen("watch", "services")] == [
+        True
+    ] * 3
+
+
+def trickle(*pieces, pause=0.02):
+    async def handle(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        for piece in pieces:
+            await response.write(piece)
+            await asyncio.sleep(pause)
+        return response
+
+    return handle
+
+
+HEAD = b'{"metadata":{"resourceVersion":"5"},"items":['
+
+
+@asynchronous
+async def test_a_list_that_trickles_is_reported_and_then_asked_for_again(monkeypatch, caplog):
+    monkeypatch.setattr(source, "TIMING", FAST._replace(slow_list=0.3))
+    monkeypatch.setattr(client, "ANSWER_TIMEOUT", 0.6)
+    async with MockApi() as api:
+        api.script("list", "services", trickle(HEAD, *[b" "] * 100_000), listing("6", A))
+        async with following(api) as sink:
+            await until(lambda: Service in sink.kinds_listed)
+    slow, given_up = warnings(caplog)
+    assert "has not sent the whole list in 0.3 s, and the rules wait for it" in slow
+    assert "no answer in time" in given_up
+
+
+@asynchronous
+async def test_a_slow_list_is_waited_for_while_it_brings_objects(monkeypatch):
+    monkeypatch.setattr(client, "ANSWER_TIMEOUT", 0.6)
+    monkeypatch.setattr(api_listing, "ANSWER_TIMEOUT", 0.6)
+    items = [encode(service(f"s{number}", "1")) + b"," for number in range(50)]
+    async with MockApi() as api:
+        api.script("list", "services", trickle(HEAD, *items, encode(A), b"]}"))
+        async with following(api) as sink:
+            await until(lambda: Service in sink.kinds_listed)
+    assert len(sink.objects[Service]) == 51
+
+
+@asynchronous
+async def test_a_watch_that_trickles_is_left(monkeypatch):
+    monkeypatch.setattr(source, "TIMING", FAST._replace(http1_watch=(1, 1), grace=0))
+    async with MockApi() as api:
+        api.script("watch", "services", trickle(*[b" "] * 100_000), stream(event("ADDED", A)))
+        async with following(api) as sink:
+            await until(lambda: "a" in sink.updates)
+
+
+@pytest.mark.parametrize("cut", [True, False], ids=["after a fault", "unannounced"])
+@asynchronous
+async def test_after_a_restore_of_etcd_everything_is_listed_again(cut, monkeypatch, caplog):
+    monkeypatch.setattr(source, "TIMING", FAST._replace(restore_check=3600 if cut else 0.05))
+    restored = service("a", "1", clusterIP="10.96.0.9")  # another object, under a known version
+    async with MockApi() as api:
+        api.script("list", "services", listing("9", A, B), listing("4", restored))
+        api.script("revision", "services", listing("4"))
+        api.script("watch", "services", stream(then="cut" if cut else "idle"))
+        async with following(api) as sink:
+            await until(lambda: "4" in versions(api, "watch") and api.seen("list", "nodes")[1:])
+    assert {name: s.spec.cluster_ip for name, s in sink.objects[Service].items()} == {
+        "a": "10.96.0.9"
+    }
+    assert versions(api, "list") == ["0", None]
+    [warning] = warnings(caplog)
+    assert "went back from revision 9 to 4" in warning
+
+
+@pytest.mark.parametrize("answer", [listing("9"), listing("10"), listing("opaque"), refuse(503)])
+@asynchronous
+async def test_a_server_that_has_not_gone_back_is_not_listed_again(answer, monkeypatch):
+    monkeypatch.setattr(source, "TIMING", FAST._replace(restore_check=0.02))
+    async with MockApi() as api:
+        api.script("list", "services", listing("9", A))
+        api.script("revision", "services", *[answer] * 3)
+        async with following(api):
+            await until(lambda: len(api.seen("revision", "services")) > 3)
+    assert versions(api, "list") == ["0"]
+
+
+@asynchronous
+async def test_a_command_waits_for_a_busy_server_but_not_for_ever():
+    busy = refuse(429, headers={"Retry-After": "1"})
+    async with MockApi() as api, connect(api) as connected:
+        api.script("list", "services", busy, listing("1", A))
+        assert len(await source.ApiSource(connected, "node-a").load()) == 1
+        first, second = api.seen("list", "services")
+        assert second.time - first.time > 0.99
+        api.script("list", "busy", *[refuse(429)] * 21)
+        with pytest.raises(KproxyError, match="answered 429"):
+            await connected.get("/busy")
+        assert await connected.get("/busy")
 
 
 @asynchronous
@@ -273,7 +422,8 @@ async def test_a_streaming_list_is_whole_only_at_its_bookmark_and_replaces_the_l
     early = event("BOOKMARK", {"metadata": {"resourceVersion": "2"}})
     first = stream(event("ADDED", B), early, event("ADDED", A), go, end_of_list("5"), gone)
     async with MockApi() as api:
-        api.script("watch", "services", first, stream(event("ADDED", B), end_of_list("9")))
+        second = stream(event("ADDED", B), end_of_list("9"), then="cut")
+        api.script("watch", "services", first, second)
         async with following(api, watch_list=True) as sink:
             await until(lambda: "a" in sink.updates)
             assert Service not in sink.kinds_listed

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import re
 from collections import deque
 from typing import NamedTuple
 
@@ -17,9 +18,11 @@ from hyperframe.frame import GoAwayFrame
 from kproxy.config.settings import ClientConnection
 from kproxy.errors import KproxyError
 from kproxy.sources.api import client as client_module
-from kproxy.sources.api import http2_connection
-from kproxy.sources.api.client import WatchTiming, connect
-from tests.sources.mock_api import MockApi, asynchronous, until
+from kproxy.sources.api import source, transport
+from kproxy.sources.api.client import connect
+from kproxy.sources.api.reflector import Timing
+from tests.sources import mock_api
+from tests.sources.mock_api import MockApi, Recorder, asynchronous, running, service, until
 
 
 class Exchange(NamedTuple):
@@ -126,18 +129,18 @@ def server(server_tls, tmp_path):
 
 
 def watch(client):
-    return client.watch("/things", {}, WatchTiming())
+    return client.watch("/things", {})
 
 
 @asynchronous
-async def test_requests_share_a_connection_and_watches_last_five_to_ten_minutes(server):
+async def test_requests_share_a_connection(server):
     server.script.append(Exchange.head)
     url = {"tls-server-name": "kubernetes"}
     async with server, server.connect({"token": "secret"}, **url) as client, watch(client):
         assert await asyncio.gather(*(client.get("/a b") for _ in range(5))) == [{}] * 5
     watching, getting, *_ = (request.headers for request in server.requests)
     assert len(server.peers) == 1
-    assert 300 <= int(watching[":path"].rpartition("timeoutSeconds=")[2]) <= 600
+    assert watching[":authority"] == f"127.0.0.1:{server.port}"
     assert watching["accept"] == "application/vnd.kubernetes.protobuf, application/json"
     assert (getting[":path"], getting["authorization"]) == ("/a%20b", "Bearer secret")
 
@@ -172,18 +175,18 @@ async def test_a_request_that_was_not_processed_is_sent_again_but_not_for_ever(s
         server.script.append(turn_away)
         assert await client.post("/", {"a": 1}) == {}
         assert [request.body for request in server.requests] == [b'{"a": 1}'] * 2
-        server.script.extend([turn_away] * 3)
-        with pytest.raises(KproxyError, match="turned the request away"):
+        server.script.extend([turn_away] * 10)
+        with pytest.raises(KproxyError, match="cannot reach"):
             await client.get("/")
 
 
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
-        (lambda request: request.reset(ErrorCodes.INTERNAL_ERROR), "broke off"),
-        (lambda request: (request.head(), request.peer.transport.close()), "was closed"),
-        (lambda request: request.peer.transport.write(b"HTTP/1.1 200 OK"), "rules of HTTP/2"),
-        (lambda request: request.head("many"), "no status code"),
+        (lambda request: request.reset(ErrorCodes.INTERNAL_ERROR), "reset by server"),
+        (lambda request: (request.head(), request.peer.transport.close()), "connection broke"),
+        (lambda request: request.peer.transport.write(b"HTTP/1.1 200 OK"), "FRAME_SIZE_ERROR"),
+        (lambda request: request.head("many"), "Invalid HTTP header"),
         (lambda request: None, "no answer in time"),
         (Exchange.head, "no answer in time"),
         (lambda r: (r.head("200", ("content-encoding", "gzip")), r.data(b"{}..")), "not gzip"),
@@ -195,7 +198,7 @@ async def test_a_fault_is_named_and_the_next_request_works(server, monkeypatch, 
     async with server, server.connect() as client:
         with monkeypatch.context() as patch:
             if "in time" in expected:
-                patch.setattr(client_module, "SILENCE_LIMIT", 0.05)
+                patch.setattr(client_module, "ANSWER_TIMEOUT", 0.05)
             with pytest.raises(KproxyError, match=expected):
                 await client.get("/")
         assert await client.get("/") == {}
@@ -203,7 +206,7 @@ async def test_a_fault_is_named_and_the_next_request_works(server, monkeypatch, 
 
 @asynchronous
 async def test_other_traffic_does_not_prolong_the_wait_for_a_silent_answer(server, monkeypatch):
-    monkeypatch.setattr(client_module, "SILENCE_LIMIT", 0.2)
+    monkeypatch.setattr(client_module, "ANSWER_TIMEOUT", 0.2)
     server.script.append(Exchange.head)
     async with server, server.connect() as client:
         silent = asyncio.create_task(client.get("/"))
@@ -218,14 +221,13 @@ async def test_other_traffic_does_not_prolong_the_wait_for_a_silent_answer(serve
 
 
 @asynchronous
-async def test_a_connection_that_is_full_or_old_is_replaced(server, monkeypatch):
-    monkeypatch.setattr(http2_connection, "MAX_REQUESTS", 3)
+async def test_a_connection_that_is_full_is_joined_by_another(server):
     server.settings[SettingCodes.MAX_CONCURRENT_STREAMS] = 1
     server.script.append(Exchange.head)
     async with server, server.connect() as client, watch(client):
         for _ in range(4):
             await client.get("/")
-    assert [server.peers.index(request.peer) for request in server.requests] == [0, 1, 1, 1, 2]
+    assert [server.peers.index(request.peer) for request in server.requests] == [0, 1, 1, 1, 1]
 
 
 @asynchronous
@@ -244,11 +246,12 @@ async def test_an_unread_answer_holds_up_only_itself(server):
     async with server, server.connect() as client, watch(client) as answer:
         await client.get("/")
         unread, sent = server.requests[0], 0
-        while room() > 16_004:
-            unread.data(bytes(16_000))
-            sent += 16_000
-        assert sent <= http2_connection.STREAM_WINDOW
-        assert await client.get("/") == {}
+        for _ in range(4):
+            while room() > 16_004:
+                unread.data(bytes(16_000))
+                sent += 16_000
+            assert await client.get("/") == {}
+        assert transport.MAX_UNREAD < sent < 24 << 20  # libcurl's own window is 10 MiB
         assert await answer.read(sent) == bytes(sent)
         await until(lambda: room() > 16_004)
 
@@ -318,24 +321,97 @@ async def test_a_refused_token_is_replaced_on_the_same_connection(server, tmp_pa
 
 
 @asynchronous
-async def test_a_redirect_is_asked_again_in_http1_which_follows_it(server, server_tls):
+async def test_a_redirect_is_followed_without_the_token(server):
     def redirect(request):
         request.head("307", ("location", f"{elsewhere.url}/version"))
+        request.data(b"moved", end=True)
 
-    class Both(Peer):
-        def connection_made(self, transport):
-            if transport.get_extra_info("ssl_object").selected_alpn_protocol() == "h2":
-                super().connection_made(transport)
-            else:
-                self.data_received = lambda _: transport.write(moved.encode())
-
-    server_tls.set_alpn_protocols(["h2", "http/1.1"])
-    server.peer_class = Both
     server.script.append(redirect)
-    async with server, MockApi() as elsewhere, server.connect() as client:
-        moved = f"HTTP/1.1 307 \r\nLocation: {elsewhere.url}/version\r\nContent-Length: 0\r\n\r\n"
+    async with server, MockApi() as elsewhere, server.connect({"token": "secret"}) as client:
         assert await client.get("/version")
-    assert len(server.requests) == len(elsewhere.requests) == 1
+    [followed] = elsewhere.requests
+    assert "Authorization" not in followed.headers
+    assert followed.headers["Host"] == elsewhere.host
+
+
+@asynchronous
+async def test_a_redirect_cannot_lead_out_of_http(server, tmp_path):
+    def redirect(request):
+        request.head("307", ("location", f"file://{tmp_path}/config"))
+        request.data(b"", end=True)
+
+    server.script.append(redirect)
+    async with server, server.connect() as client:
+        with pytest.raises(KproxyError, match='"file" is disabled'):
+            await client.get("/version")
+
+
+class Gateway(Server):
+    """Answers lists and probes, and leaves watches open and silent, whatever their timeout."""
+
+    def handle(self, exchange):
+        self.requests.append(exchange)
+        exchange.head()
+        if "watch=true" not in exchange.headers[":path"]:
+            exchange.data(b'{"metadata":{"resourceVersion":"1"},"items":[]}', end=True)
+
+    def watches(self):
+        return [r for r in self.requests if re.search("/services.*watch=true", r.headers[":path"])]
+
+    def timeouts(self):
+        paths = (watch.headers[":path"] for watch in self.watches())
+        return [int(re.search(r"timeoutSeconds=(\d+)", path)[1]) for path in paths]
+
+
+@asynchronous
+async def test_a_dead_server_behind_a_live_gateway_is_noticed(
+    server_tls, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(source, "TIMING", Timing(quiet_watch=(1, 1), grace=0, retry=(0, 0)))
+    monkeypatch.setattr(client_module, "PROBE_AFTER", 0.1)
+    gateway = Gateway(server_tls, tmp_path)
+    async with (
+        gateway,
+        gateway.connect() as client,
+        running(source.ApiSource(client, "mine").follow(Recorder())),
+    ):
+        await until(lambda: len(gateway.watches()) == 2)
+        assert not caplog.messages  # so far, it may only be a quiet cluster
+        await until(lambda: len(gateway.watches()) == 3)
+    long, short, after = gateway.watches()
+    assert long.peer is short.peer is not after.peer
+    assert 300 <= gateway.timeouts()[0] <= 600
+    assert gateway.timeouts()[1] == 1
+    assert "no answer in time" in caplog.messages[0]
+
+
+@asynchronous
+async def test_watches_are_long_again_once_a_kind_has_events(server_tls, tmp_path):
+    gateway = Gateway(server_tls, tmp_path)
+    async with (
+        gateway,
+        gateway.connect() as client,
+        running(source.ApiSource(client, "mine").follow(Recorder())),
+    ):
+        for number, body in enumerate([b"", mock_api.event("BOOKMARK", service("", "2"))]):
+            await until(lambda number=number: gateway.watches()[number:])
+            gateway.watches()[number].data(body, end=True)
+        await until(lambda: gateway.watches()[2:])
+    assert [seconds >= 300 for seconds in gateway.timeouts()] == [True, False, True]
+
+
+@asynchronous
+async def test_watches_do_not_wait_for_each_other_if_the_server_lacks_http2(server_tls, tmp_path):
+    async def stay(client):
+        async with watch(client):
+            await all_open.wait()
+
+    all_open = asyncio.Barrier(4)
+    async with MockApi(server_tls) as api:
+        api.script("watch", "things", *[mock_api.stream(then="hang")] * 4)
+        async with connect(write_kubeconfig(tmp_path, api.host.partition(":")[2])) as client:
+            await asyncio.gather(*(stay(client) for _ in range(4)))
+    assert len(api.requests) == 4
 
 
 @pytest.mark.parametrize("disabled", ["", "1"])
@@ -345,5 +421,9 @@ async def test_without_http2_watches_are_short(server_tls, tmp_path, monkeypatch
     server_tls.set_alpn_protocols(["h2", "http/1.1"] if disabled else ["http/1.1"])
     async with MockApi(server_tls) as api:
         connection = write_kubeconfig(tmp_path, api.host.partition(":")[2])
-        async with connect(connection) as client, watch(client):
-            assert 45 <= int(api.requests[0].query["timeoutSeconds"]) <= 50
+        async with (
+            connect(connection) as client,
+            running(source.ApiSource(client, "mine").follow(Recorder())),
+        ):
+            await until(lambda: api.seen("watch", "services"))
+    assert 45 <= int(api.seen("watch", "services")[0].query["timeoutSeconds"]) <= 50

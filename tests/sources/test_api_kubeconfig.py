@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import json
+import os
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -27,6 +29,7 @@ binaries.require("kube-proxy")
 def _alone(monkeypatch, tmp_path):
     monkeypatch.delenv("KUBECONFIG", raising=False)
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.setattr(os, "isatty", lambda _: False)
     monkeypatch.setattr(kubeconfig, "SERVICE_ACCOUNT", tmp_path)
 
 
@@ -61,6 +64,12 @@ def write_plugin(folder, script, **fields):
 async def request(api, client):
     await client.get("/version")
     return api.requests[-1]
+
+
+async def pipe(reader, writer):
+    while data := await reader.read(65536):
+        writer.write(data)
+    writer.close()
 
 
 async def authorization(api, client):
@@ -235,6 +244,43 @@ async def test_the_server_is_verified_unless_the_kubeconfig_says_otherwise(api, 
 
 
 @asynchronous
+async def test_the_kubeconfigs_authority_replaces_the_systems(api, pki, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.crt"))
+    stranger = {"certificate-authority": str(pki / "bob.crt")}
+    async with api, connect(write(tmp_path, api.url, **stranger)) as client:
+        with pytest.raises(KproxyError, match="check the kubeconfig's certificate-auth"):
+            await client.get("/version")
+
+
+@pytest.mark.parametrize("issuer", ["old", "new"])
+@pytest.mark.parametrize("bundle", [("old", "new"), ("new", "old"), ("other", "other-too")])
+@asynchronous
+async def test_any_authority_of_the_issuers_name_may_have_signed(tmp_path, issuer, bundle):
+    def make(name, subject, *extensions, flags=""):
+        command = (
+            f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes {flags} "
+            f"-subj /CN={subject} -keyout {name}.key -out {name}.crt"
+        ).split() + [f"-addext={extension}" for extension in extensions]
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+
+    no_identifiers = "subjectKeyIdentifier=none", "authorityKeyIdentifier=none"
+    for name in {issuer, *bundle}:
+        make(name, "kubernetes", *(() if name == "new" else no_identifiers))
+    leaf = "basicConstraints=CA:FALSE", "subjectAltName=IP:127.0.0.1"
+    leaf += no_identifiers if issuer == "old" else ()
+    make("server", "server", *leaf, flags=f"-config /dev/null -CA {issuer}.crt -CAkey {issuer}.key")
+    (tmp_path / "ca.crt").write_text("".join((tmp_path / f"{n}.crt").read_text() for n in bundle))
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "server.crt", tmp_path / "server.key")
+    async with MockApi(tls) as api, connect(write(tmp_path, api.url)) as client:
+        if issuer in bundle:
+            assert all(await asyncio.gather(*(client.get("/version") for _ in range(3))))
+        else:
+            with pytest.raises(KproxyError, match="check the kubeconfig's certificate-auth"):
+                await client.get("/version")
+
+
+@asynchronous
 async def test_without_an_authority_the_systems_are_trusted(api, tmp_path, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.crt"))
     async with api, connect(write(tmp_path, api.url, **{"certificate-authority": None})) as client:
@@ -292,6 +338,32 @@ async def test_a_failing_plugin_is_quoted(api, tmp_path, script, expected):
     with pytest.raises(KproxyError, match=expected):
         async with connect(write(tmp_path, "127.0.0.1:1", write_plugin(tmp_path, script))):
             pass
+
+
+@pytest.mark.parametrize(("mode", "token"), [("IfAvailable", "typed"), ("Never", "none")])
+def test_at_a_terminal_a_plugin_can_ask_for_a_login(api, tmp_path, mode, token):
+    script = """echo 'Password:' >&2; read word; echo "$KUBERNETES_EXEC_INFO" > info
+        printf '{"status": {"token": "%s"}}' "${word:-none}" """
+    user = write_plugin(tmp_path, script, interactiveMode=mode)
+    program = """if True:
+        import asyncio, pathlib, sys
+        from kproxy.config.settings import ClientConnection
+        from kproxy.sources.api.client import connect
+        async def main():
+            async with connect(ClientConnection(kubeconfig=pathlib.Path(sys.argv[1]))) as client:
+                print((await client.credentials.current()).authorization)
+        asyncio.run(main())
+    """
+    command = [sys.executable, "-c", program, write(tmp_path, "127.0.0.1:1", user).kubeconfig]
+    screen, terminal = os.openpty()
+    with subprocess.Popen(command, stdin=terminal, stderr=terminal, stdout=subprocess.PIPE) as run:
+        os.close(terminal)
+        assert os.read(screen, 100).startswith(b"Password:")
+        if token == "typed":
+            os.write(screen, b"typed\n")
+        assert run.stdout.read() == f"Bearer {token}\n".encode()
+    os.close(screen)
+    assert json.loads((tmp_path / "info").read_text())["spec"]["interactive"] is (token == "typed")
 
 
 @asynchronous
@@ -378,7 +450,7 @@ def test_in_a_list_of_kubeconfigs_the_first_wins_and_paths_follow_their_file(tmp
         (config(**{"certificate-authority-data": "!"}), "base64"),
         (config(**{"certificate-authority": "config"}), "not a PEM certificate"),
         (config(**{"proxy-url": "socks4://me:s3cret@127.0.0.1:1"}), "not a proxy's address"),
-        (config(**{"proxy-url": "socks5://127.0.0.1:1", "tls-server-name": "a"}), "through SOCKS"),
+        (config(**{"tls-server-name": "a/b"}), "not a host name"),
     ],
 )
 @asynchronous
@@ -426,22 +498,20 @@ async def test_requests_go_through_the_proxy_whose_password_stays_out_of_errors(
     async with MockApi() as proxy:
         cluster = {"proxy-url": f"http://me:s3cret@{proxy.host}"}
         async with connect(write(tmp_path, "http://127.0.0.1:1", **cluster)) as client:
-            assert (await request(proxy, client)).headers["Host"] == "127.0.0.1:1"
+            headers = (await request(proxy, client)).headers
+        assert headers["Host"] == "127.0.0.1:1"
+        assert headers["Proxy-Authorization"] == "Basic bWU6czNjcmV0"
         proxy.script("list", "", refuse(407))
         async with connect(write(tmp_path, "https://127.0.0.1:1", **cluster)) as client:
-            with pytest.raises(KproxyError, match="the proxy answered 407") as raised:
+            with pytest.raises(KproxyError, match="response 407") as raised:
                 await client.get("/version")
     assert "s3cret" not in str(raised.value)
 
 
+@pytest.mark.parametrize(("host", "name"), [("kubernetes", None), ("elsewhere", "kubernetes")])
 @asynchronous
-async def test_requests_go_through_a_socks_proxy_which_resolves_the_name(api, tmp_path):
+async def test_requests_go_through_a_socks_proxy_which_resolves_the_name(api, tmp_path, host, name):
     asked = []
-
-    async def pipe(reader, writer):
-        while data := await reader.read(65536):
-            writer.write(data)
-        writer.close()
 
     async def socks(reader, writer):
         await reader.readexactly((await reader.readexactly(2))[1])
@@ -454,33 +524,91 @@ async def test_requests_go_through_a_socks_proxy_which_resolves_the_name(api, tm
 
     proxy = await asyncio.start_server(socks, "127.0.0.1")
     cluster = {"proxy-url": f"socks5://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"}
-    connection = write(tmp_path, "https://kubernetes", {"token": "secret"}, **cluster)
+    cluster["tls-server-name"] = name
+    connection = write(tmp_path, f"https://{host}", {"token": "secret"}, **cluster)
     async with api, connect(connection) as client:
         assert await authorization(api, client) == "Bearer secret"
-    assert asked == [b"kubernetes"]
+    assert asked == [host.encode()]
     proxy.close()
     async with connect(connection) as client:
         with pytest.raises(KproxyError, match=r"cannot reach .* through the proxy socks5"):
             await client.get("/version")
 
 
+@pytest.mark.parametrize("tls", [False, True], ids=["http", "https"])
 @asynchronous
-async def test_an_expired_oidc_token_is_renewed_once(api, tmp_path):
-    def jwt(expiry):
-        return f"a.{base64.b64encode(encode({'exp': expiry})).decode()}.c"
+async def test_a_proxy_tunnels_to_an_https_server(api, server_tls, tmp_path, monkeypatch, tls):
+    asked = []
 
-    def answer(**fields):
-        return reply(encode(fields), headers={"Content-Type": "application/json"})
+    async def tunnel(reader, writer):
+        asked.append((await reader.readuntil(b"\r\n\r\n")).split()[:2])
+        server_reader, server_writer = await asyncio.open_connection(*api.host.split(":"))
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        await asyncio.gather(pipe(reader, server_writer), pipe(server_reader, writer))
 
-    async with api, MockApi() as issuer:
-        issuer.script("list", "openid-configuration", answer(token_endpoint=f"{issuer.url}/token"))
-        issuer.script("create", "token", answer(id_token=jwt(2**32), refresh_token="second"))
-        settings = {"id-token": jwt(1), "refresh-token": "first", "idp-issuer-url": issuer.url}
-        settings |= {"client-id": "kproxy", "client-secret": "secret"}
-        user = {"auth-provider": {"name": "oidc", "config": settings}}
-        async with connect(write(tmp_path, api.url, user)) as client:
-            assert await authorization(api, client) == f"Bearer {jwt(2**32)}"
-        assert len(issuer.seen("create", "token")) == 1
+    proxy = await asyncio.start_server(tunnel, "127.0.0.1", ssl=server_tls if tls else None)
+    address = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+    monkeypatch.setenv("HTTPS_PROXY", f"https://{address}" if tls else address)
+    monkeypatch.setenv("NO_PROXY", "elsewhere.test")
+    async with api, connect(write(tmp_path, "https://kubernetes", {"token": "secret"})) as client:
+        assert await authorization(api, client) == "Bearer secret"
+    assert asked == [[b"CONNECT", b"kubernetes:443"]]
+    proxy.close()
+
+
+def jwt(expiry):
+    claims = encode({"exp": expiry, "name": "???>>>"})  # where the two kinds of base64 differ
+    return f"a.{base64.urlsafe_b64encode(claims).decode().rstrip('=')}.c"
+
+
+def oidc_user(issuer, **settings):
+    issuer.script(
+        "list", "openid-configuration", reply(encode({"token_endpoint": f"{issuer.url}/token"}))
+    )
+    issuer.script(
+        "create",
+        "token",
+        reply(encode({"id_token": jwt(2**32), "refresh_token": "second-refresh"})),
+    )
+    settings |= {"id-token": jwt(1), "refresh-token": "first-refresh", "idp-issuer-url": issuer.url}
+    settings |= {"client-id": "kproxy", "client-secret": "secret"}
+    return {"auth-provider": {"name": "oidc", "config": settings}}
+
+
+@pytest.mark.parametrize("trust", ["system", "file", "data"])
+@asynchronous
+async def test_an_expired_oidc_token_is_renewed_once_and_saved(
+    api, server_tls, tmp_path, monkeypatch, trust
+):
+    authority = tmp_path / "ca.crt"
+    if trust == "system":
+        monkeypatch.setenv("SSL_CERT_FILE", str(authority))
+    settings = {
+        "file": {"idp-certificate-authority": "ca.crt"},
+        "data": {
+            "idp-certificate-authority-data": base64.b64encode(authority.read_bytes()).decode()
+        },
+    }
+    async with api, MockApi(server_tls) as issuer:
+        connection = write(tmp_path, api.url, oidc_user(issuer, **settings.get(trust, {})))
+        connection.kubeconfig.chmod(0o600)
+        for _ in range(2):
+            async with connect(connection) as client:
+                assert await authorization(api, client) == f"Bearer {jwt(2**32)}"
+    [renewal] = issuer.seen("create", "token")
+    assert renewal.body == b"grant_type=refresh_token&refresh_token=first-refresh"
+    assert renewal.headers["Authorization"] == "Basic a3Byb3h5OnNlY3JldA=="
+    assert "refresh-token: second-refresh" in connection.kubeconfig.read_text()
+    assert connection.kubeconfig.stat().st_mode & 0o777 == 0o600
+
+
+@asynchronous
+async def test_an_oidc_issuer_that_cannot_be_verified_gets_nothing(api, server_tls, tmp_path):
+    async with api, MockApi(server_tls) as issuer:
+        with pytest.raises(KproxyError, match=r"auth-provider failed: .*certificate"):
+            async with connect(write(tmp_path, api.url, oidc_user(issuer))):
+                pass
+    assert not issuer.requests
 
 
 @pytest.mark.parametrize(

@@ -20,14 +20,24 @@ from hack.testbed.process import Process
 from hack.testbed.proxy import METRICS_PORT
 from hack.testbed.wait import DEADLINE
 from kproxy.config.settings import ClientConnection
-from kproxy.core.objects import KINDS, PROXY_NAME_LABEL, EndpointSlice, Key, Node, Service
+from kproxy.core.objects import (
+    HEADLESS_LABEL,
+    KINDS,
+    PROXY_NAME_LABEL,
+    EndpointSlice,
+    Key,
+    Node,
+    Service,
+)
 from kproxy.errors import KproxyError
-from kproxy.sources.api import http2, http2_connection, source
-from kproxy.sources.api.client import WatchTiming, connect
+from kproxy.sources.api import client as client_module
+from kproxy.sources.api import listing, source
+from kproxy.sources.api.client import connect
 from kproxy.sources.api.events import EventRecorder
 from kproxy.sources.api.formats.json import JSON
 from kproxy.sources.api.formats.protobuf import PROTOBUF
 from kproxy.sources.api.reflector import Timing
+from kproxy.sources.api.resources import resources
 from kproxy.sources.api.source import ApiSource
 from tests.sources.mock_api import Recorder, asynchronous, running, until
 
@@ -95,14 +105,21 @@ async def test_only_everything_includes_headless_and_foreign_services(
 ):
     foreign = service("foreign")
     foreign["metadata"]["labels"] = {PROXY_NAME_LABEL: "other"}
-    for item in (service("plain"), service("headless", clusterIP="None"), foreign):
+    # Each label counts on one kind only.
+    plain = service("plain")
+    plain["metadata"]["labels"] = {HEADLESS_LABEL: ""}
+    for item in (plain, service("headless", clusterIP="None"), foreign):
         create(item)
+    for name, label in (("plain-1", PROXY_NAME_LABEL), ("headless-1", HEADLESS_LABEL)):
+        piece = objects.endpoint_slice(name, name.removesuffix("-1"), IPV4, PORTS, [])
+        piece["metadata"]["labels"][label] = ""
+        create(piece)
     async with connect(connection) as client:
         ours = {obj.key.name for obj in await ApiSource(client, "mine").load()}
         every = {obj.key.name for obj in await ApiSource(client, "mine", everything=True).load()}
-    assert "plain" in ours
+    assert {"plain", "plain-1"} <= ours
     selects = control_plane.selects_by_cluster_ip
-    assert every - ours == ({"headless", "foreign"} if selects else {"foreign"})
+    assert every - ours == {"foreign", "headless-1"} | ({"headless"} if selects else set())
 
 
 @pytest.mark.parametrize("wanted", [JSON, PROTOBUF], ids=["json", "protobuf"])
@@ -201,7 +218,7 @@ async def test_protobuf_and_json_give_equal_objects(control_plane, connection, c
 async def test_idle_watches_are_renewed_without_a_list_or_a_fault(
     control_plane, connection, monkeypatch, caplog
 ):
-    monkeypatch.setattr(source, "TIMING", Timing(WatchTiming((1, 1), grace=DEADLINE)))
+    monkeypatch.setattr(source, "TIMING", Timing(watch=(1, 1), quiet_watch=(1, 1), grace=DEADLINE))
     caplog.set_level(logging.DEBUG, "kproxy")
     registry, sink = CollectorRegistry(), Recorder()
 
@@ -233,6 +250,28 @@ async def test_changes_around_a_restart_are_caught_up(
     assert sink.updates.count("doomed") == 1
 
 
+@asynchronous
+async def test_the_current_version_of_each_kind_follows_etcd(control_plane, connection, create):
+    written = int(create(node("another"))["metadata"]["resourceVersion"])
+    async with connect(connection) as client:
+        for resource in resources("mine", everything=False):
+            if control_plane.has_service_cidrs or not resource.optional:
+                assert int(await listing.current_version(client, resource)) >= written
+
+
+@asynchronous
+async def test_watches_that_start_together_on_a_new_connection_all_flow(connection):
+    async def watch(client, all_open):
+        async with client.watch("/api/v1/services", {}) as answer:
+            assert await answer.read(1)
+            await all_open.wait()
+
+    for _ in range(10):
+        all_open = asyncio.Barrier(4)
+        async with connect(connection) as client, asyncio.timeout(DEADLINE):
+            await asyncio.gather(*(watch(client, all_open) for _ in range(4)))
+
+
 @pytest.fixture(scope="module")
 def restless_server(control_plane):
     """A server that answers one request in fifty with a GOAWAY, which is the most that it can."""
@@ -247,25 +286,25 @@ def restless(restless_server, connection):
 
 @asynchronous
 async def test_a_goaway_moves_requests_to_a_new_connection_and_loses_nothing(
-    control_plane, restless, create, caplog, monkeypatch
+    control_plane, restless, create, caplog
 ):
-    opened = []
+    opened = set()
 
-    class Recorded(http2_connection.Connection):
-        def __init__(self, authority):
-            super().__init__(authority)
-            opened.append(self)
+    def note_connections():
+        sockets = control_plane.namespace.run("ss", "-Htn", f"dport = :{SECOND_PORT}")
+        opened.update(line.split()[3] for line in sockets.splitlines() if ADDRESS in line)
+        return len(opened)
 
-    monkeypatch.setattr(http2, "Connection", Recorded)
     caplog.set_level(logging.DEBUG, "kproxy")
     sink = Recorder()
     async with connect(restless) as client, running(ApiSource(client, "mine").follow(sink)):
         await until(sink.is_listed)
         for number in range(3):
-            before = len(opened)
-            for _ in range(2000):  # all miss once in 10^17 times
-                assert (await client.get("/version"))["major"] == "1"
-                if len(opened) > before:
+            before = note_connections()
+            for _ in range(100):  # all miss once in 10^17 times
+                for _ in range(20):
+                    assert (await client.get("/version"))["major"] == "1"
+                if note_connections() > before:
                     break
             assert len(opened) > before
             create(service(f"web-{number}"))
@@ -274,11 +313,11 @@ async def test_a_goaway_moves_requests_to_a_new_connection_and_loses_nothing(
 
 
 @asynchronous
-async def test_pings_keep_an_idle_watch_fresh_and_find_a_server_that_has_stopped(
+async def test_probes_keep_an_idle_watch_fresh_and_find_a_server_that_has_stopped(
     restless_server, restless, create, monkeypatch, caplog
 ):
-    monkeypatch.setattr(http2_connection, "PING_AFTER", 0.05)
-    monkeypatch.setattr(http2_connection, "PING_TIMEOUT", 1)
+    monkeypatch.setattr(client_module, "PROBE_AFTER", 0.05)
+    monkeypatch.setattr(client_module, "PROBE_TIMEOUT", 1)
     caplog.set_level(logging.DEBUG, "kproxy")
     registry, sink = CollectorRegistry(), Recorder()
 
@@ -295,7 +334,7 @@ async def test_pings_keep_an_idle_watch_fresh_and_find_a_server_that_has_stopped
         restless_server.send_signal(signal.SIGSTOP)
         try:
             await until(lambda: "no answer in time" in caplog.text)
-            assert staleness() >= http2_connection.PING_TIMEOUT
+            assert staleness() >= client_module.PROBE_TIMEOUT
             create(service("meanwhile"))
         finally:
             restless_server.send_signal(signal.SIGCONT)
@@ -304,7 +343,7 @@ async def test_pings_keep_an_idle_watch_fresh_and_find_a_server_that_has_stopped
 
 def test_following_takes_one_connection_and_neither_aiohttp_nor_yarl(connection):
     program = """if True:
-        import asyncio, pathlib, sys
+        import asyncio, pathlib, subprocess, sys, os
         from kproxy.config.settings import ClientConnection
         from kproxy.sources.api.client import connect
         from kproxy.sources.opening import ApiSource
@@ -318,11 +357,10 @@ def test_following_takes_one_connection_and_neither_aiohttp_nor_yarl(connection)
                 while len(sink) < 4:
                     await asyncio.sleep(0.005)
                 await client.get("/version")
-                print(len(sockets), sorted({"aiohttp", "yarl"} & sys.modules.keys()))
+                sockets = subprocess.getoutput("ss -Htnp").count(f"pid={os.getpid()},")
+                print(sockets, sorted({"aiohttp", "yarl"} & sys.modules.keys()))
                 following.cancel()
 
-        sockets = []
-        sys.addaudithook(lambda event, args: event == "socket.connect" and sockets.append(args))
         asyncio.run(main(Sink()))
     """
     command = [sys.executable, "-c", program, connection.kubeconfig]

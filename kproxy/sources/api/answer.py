@@ -1,48 +1,47 @@
 """The body of an answer from the API server, decompressed as it arrives."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
-from kproxy.sources.api import errors
-from kproxy.sources.api.formats.base import MalformedResponse
 from kproxy.sources.api.formats.gzip import Decompressor
 from kproxy.sources.api.formats.negotiation import format_of
 from kproxy.sources.api.transport import Response
 
-# About 50 objects, or 400 endpoints: decoding and tracking them holds the event loop for 2 ms.
+# About 50 objects, or 400 endpoints: decoding and tracking them holds the event loop for 3 ms.
 PIECE_SIZE = 64 << 10
 
 
 class Answer:
-    """A response whose faults are `ApiError`s."""
+    """A response that has a deadline. `explain` turns a connection's fault into an `ApiError`."""
 
-    def __init__(self, response: Response, server: str, proxy: str | None) -> None:
-        self.format = format_of(response.header("content-type"))
+    def __init__(
+        self, response: Response, seconds: float, explain: Callable[[OSError], Exception]
+    ) -> None:
+        self.format = format_of(response.headers.get("content-type", ""))
         # The bytes given out so far.
         self.size = 0
         self._response = response
-        self._server = server
-        self._proxy = proxy
+        self._explain = explain
+        self.allow(seconds)
 
-    @property
-    def alive_at(self) -> float:
-        return self._response.alive_at
+    def allow(self, seconds: float) -> None:
+        """Move the deadline to so long from now.
+
+        Readers do this for each whole object. Bytes alone do not count, because a few of them now
+        and then could keep us waiting for ever.
+        """
+        self._deadline = asyncio.get_running_loop().time() + seconds
 
     async def pieces(self) -> AsyncGenerator[bytes]:
         """Yield the body, and let other tasks run after each piece."""
-        gzip = self._response.header("content-encoding").lower() == "gzip"
+        gzip = self._response.headers.get("content-encoding", "").lower() == "gzip"
         decompressor = Decompressor(PIECE_SIZE) if gzip else None
-        try:
-            while data := await self._response.read(PIECE_SIZE):
-                for piece in decompressor.feed(data) if decompressor else (data,):
-                    self.size += len(piece)
-                    yield piece
-                    await asyncio.sleep(0)  # reading does not yield while there is more to read
-        except OSError as error:
-            raise errors.unreachable(self._server, self._proxy, error) from error
-        except MalformedResponse as error:
-            raise errors.malformed_response(self._server, str(error)) from None
+        while data := await self._read():
+            for piece in decompressor.feed(data) if decompressor else (data,):
+                self.size += len(piece)
+                yield piece
+                await asyncio.sleep(0)  # reading does not yield while there is more to read
 
     async def read(self, limit: int) -> bytes:
         """The body, cut off at `limit` bytes."""
@@ -53,3 +52,10 @@ class Answer:
                 if len(body) >= limit:
                     break
         return bytes(body[:limit])
+
+    async def _read(self) -> bytes:
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                return await self._response.read(PIECE_SIZE)
+        except OSError as error:
+            raise self._explain(error) from error

@@ -1,12 +1,11 @@
 """Requests to the API server. Every failure is an `ApiError` that says what to change."""
 
+import asyncio
 import json
-import logging
 import os
-import random
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from http import HTTPStatus
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
@@ -15,36 +14,28 @@ from prometheus_client import CollectorRegistry
 
 from kproxy import __version__
 from kproxy.config.settings import ClientConnection
+from kproxy.errors import KproxyError
 from kproxy.sources.api import errors, kubeconfig, proxies
 from kproxy.sources.api.answer import Answer
 from kproxy.sources.api.credentials import Credentials, Identity
-from kproxy.sources.api.flow_control import RateLimiter
+from kproxy.sources.api.errors import ApiError, TimedOut
+from kproxy.sources.api.flow_control import RateLimiter, retry_when_busy
 from kproxy.sources.api.formats import negotiation
+from kproxy.sources.api.formats.base import MalformedResponse
 from kproxy.sources.api.formats.json import JSON
-from kproxy.sources.api.http2 import Http2, NoHttp2
 from kproxy.sources.api.metrics import RequestMetrics
-from kproxy.sources.api.transport import Request, Response, Transport
-from kproxy.sources.api.urls import ServerUrl, quote_path
+from kproxy.sources.api.transport import Request, Transport
+from kproxy.sources.api.urls import ServerUrl, ascii_host, quote_path
 
-log = logging.getLogger(__name__)
-
-SILENCE_LIMIT = 55.0
+# The server may queue a request for 15 s, and itself gives up on one after 60 s.
+ANSWER_TIMEOUT = 65.0
+# As with client-go's PINGs: how long a connection may be silent, and how long a probe may take.
+PROBE_AFTER = 30.0
+PROBE_TIMEOUT = 15.0
 MAX_BODY = 16 << 20
 _MAX_ERROR_BODY = 64 << 10
 
 Query = Mapping[str, str]
-
-
-class WatchTiming(NamedTuple):
-    """How long the server is asked to keep a watch open: the least and the most seconds."""
-
-    # As in client-go.
-    with_pings: tuple[int, int] = (300, 600)
-    # An idle watch is silent, and so is a dead peer. Without PINGs, asking the server to end each
-    # watch tells them apart: a live one does, and the next watch resumes on the same connection.
-    without_pings: tuple[int, int] = (45, 50)
-    # How late the server may be in ending it.
-    grace: float = 5
 
 
 class _Call(NamedTuple):
@@ -55,7 +46,10 @@ class _Call(NamedTuple):
     query: Query
     accept: str
     body: bytes = b""
-    watch: WatchTiming | None = None
+
+
+# API Priority and Fairness never queues /livez.
+_PROBE = _Call("GET", "/livez", {"exclude": "etcd"}, "*/*")
 
 
 class Client:
@@ -71,18 +65,22 @@ class Client:
         self._accept = negotiation.accept(connection)
         self._limiter = RateLimiter(connection.qps, connection.burst)
         self._metrics = RequestMetrics(registry)
-        self._http2 = Http2(self._url, self._cluster.tls_server_name)
-        self._transport: Transport = self._http2
-        # The variable is client-go's.
-        if self._proxy or self._url.scheme == "http" or os.environ.get("DISABLE_HTTP2"):
-            self._use_http1()
+        self._transport = Transport()
+        self._verified_url = _verified_url(self._url, self._cluster.tls_server_name)
+        # Whether the last answer came over HTTP/2, where `keep_alive` finds a dead connection.
+        self.uses_http2 = False
+
+    @property
+    def alive_at(self) -> float:
+        """The `time.monotonic()` of the shared connection's last sign of life, or 0."""
+        return self._transport.received_at if self.uses_http2 else 0
 
     async def aclose(self) -> None:
-        for transport in {self._http2, self._transport}:
-            await transport.aclose()
+        await self._transport.aclose()
 
     async def get(self, path: str, query: Query | None = None) -> Any:
-        return await self._json(_Call("GET", path, query or {}, JSON.media_type))
+        call = _Call("GET", path, query or {}, JSON.media_type)
+        return await retry_when_busy(lambda: self._json(call))
 
     async def post(self, path: str, body: object) -> Any:
         return await self._json(_Call("POST", path, {}, JSON.media_type, json.dumps(body).encode()))
@@ -90,12 +88,25 @@ class Client:
     def list(self, path: str, query: Query) -> AbstractAsyncContextManager[Answer]:
         return self._measured(_Call("GET", path, query, self._accept))
 
-    def watch(
-        self, path: str, query: Query, timing: WatchTiming
-    ) -> AbstractAsyncContextManager[Answer]:
+    def watch(self, path: str, query: Query) -> AbstractAsyncContextManager[Answer]:
         """As in Go's client, a watch is neither throttled nor timed."""
-        query = {**query, "watch": "true"}
-        return self._exchange(_Call("GET", path, query, self._accept, watch=timing))
+        call = _Call("GET", path, {**query, "watch": "true"}, self._accept)
+        return self._exchange(call, ANSWER_TIMEOUT)
+
+    async def keep_alive(self) -> None:
+        """Probe a silent HTTP/2 connection, and fail its watches if it is dead. Never returns."""
+        while True:
+            heard = self._transport.received_at
+            remaining = heard + PROBE_AFTER - time.monotonic()
+            await asyncio.sleep(remaining if remaining > 0 else PROBE_AFTER)
+            if self._transport.received_at != heard or not self._transport.has_http2_streams:
+                continue
+            try:
+                async with self._exchange(_PROBE, PROBE_TIMEOUT) as answer:
+                    await answer.read(_MAX_ERROR_BODY)
+            except ApiError as error:  # even a refusal shows that the connection works
+                if isinstance(error, TimedOut) and self._transport.received_at == heard:
+                    self._transport.abort("no answer in time")
 
     async def _json(self, call: _Call) -> Any:
         async with self._measured(call) as answer:
@@ -114,67 +125,59 @@ class Client:
         self._metrics.sent.labels(*labels).observe(len(call.body))
         start, answer = time.monotonic(), None
         try:
-            async with self._exchange(call) as answer:
+            async with self._exchange(call, ANSWER_TIMEOUT) as answer:
                 yield answer
         finally:
             self._metrics.duration.labels(*labels).observe(time.monotonic() - start)
             self._metrics.received.labels(*labels).observe(answer.size if answer else 0)
 
     @asynccontextmanager
-    async def _exchange(self, call: _Call) -> AsyncIterator[Answer]:
+    async def _exchange(self, call: _Call, seconds: float) -> AsyncIterator[Answer]:
+        """Wait so long for the answer to begin, and so long again for its body."""
         labels = self._url.host_and_port, call.method
-        try:
-            response = await self._send(call, await self.credentials.current())
-        except (OSError, UnicodeError) as error:
-            self._metrics.requests.labels("<error>", *labels).inc()
-            raise errors.unreachable(self.server, self._proxy, error) from error
-        with closing(response):
+        request = self._request(call, await self.credentials.current())
+        async with AsyncExitStack() as stack:
+            try:
+                response = await stack.enter_async_context(self._transport.send(request, seconds))
+            except OSError as error:
+                self._metrics.requests.labels("<error>", *labels).inc()
+                raise self._unreachable(error) from error
             self._metrics.requests.labels(response.status, *labels).inc()
-            answer = Answer(response, self.server, self._proxy)
+            self.uses_http2 = response.is_http2
+            answer = Answer(response, seconds, self._unreachable)
             if response.status == HTTPStatus.UNAUTHORIZED:
                 self.credentials.invalidate()
-            if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-                status = answer.format.status(await answer.read(_MAX_ERROR_BODY))
-                retry_after = response.header("retry-after")
-                raise errors.from_status(self.server, status, response.status, retry_after)
-            yield answer
+            try:
+                if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+                    status = answer.format.status(await answer.read(_MAX_ERROR_BODY))
+                    retry_after = response.headers.get("retry-after", "")
+                    raise errors.from_status(self.server, status, response.status, retry_after)
+                yield answer
+            except MalformedResponse as error:
+                raise errors.malformed_response(self.server, str(error)) from None
+            except TimedOut:
+                self._transport.retire(response)
+                raise
 
-    async def _send(self, call: _Call, identity: Identity) -> Response:
-        if self._transport is self._http2:
-            with suppress(NoHttp2):
-                response = await self._http2.send(self._request(call, identity))
-                failed = response.status >= HTTPStatus.MULTIPLE_CHOICES
-                if not (failed and response.header("location")):
-                    return response
-                response.close()  # aiohttp follows redirects
-            self._use_http1()
-        return await self._transport.send(self._request(call, identity))
-
-    def _use_http1(self) -> None:
-        from kproxy.sources.api.http1 import Http1
-
-        if self._transport is self._http2:
-            log.debug("talking HTTP/1.1 to the API server at %s", self.server)
-            self._transport = Http1(self._url, self._cluster.tls_server_name, self._proxy)
+    def _unreachable(self, error: OSError) -> ApiError:
+        return errors.unreachable(self.server, self._proxy, error)
 
     def _request(self, call: _Call, identity: Identity) -> Request:
-        query, silence_limit = call.query, SILENCE_LIMIT
-        if timing := call.watch:
-            span = timing.with_pings if self._transport.pings else timing.without_pings
-            seconds = random.randint(*span)
-            query, silence_limit = {**query, "timeoutSeconds": str(seconds)}, seconds + timing.grace
+        query = f"?{urlencode(call.query)}" if call.query else ""
+        verified, actual = self._verified_url.host_and_port, self._url.host_and_port
         return Request(
             call.method,
-            self._url.path + quote_path(call.path) + (f"?{urlencode(query)}" if query else ""),
+            f"{self._verified_url}{quote_path(call.path)}{query}",
             self._headers(call, identity.authorization),
             call.body,
             identity.tls,
-            head_timeout=min(silence_limit, SILENCE_LIMIT),
-            body_timeout=silence_limit,
+            self._proxy,
+            connect_to=f"{verified}:{actual}" if verified != actual else "",
         )
 
     def _headers(self, call: _Call, authorization: str) -> Sequence[tuple[str, str]]:
         headers = [
+            ("Host", self._url.authority),
             ("Accept", call.accept),
             ("Accept-Encoding", "identity" if self._cluster.disable_compression else "gzip"),
             ("Content-Type", JSON.media_type if call.body else ""),
@@ -190,6 +193,18 @@ class Client:
             ),
         ]
         return [(name, value) for name, value in headers if value]
+
+
+def _verified_url(server: ServerUrl, tls_server_name: str) -> ServerUrl:
+    """The URL to give libcurl, which checks the server's certificate against its host."""
+    if not tls_server_name or server.scheme != "https":
+        return server
+    try:
+        return server._replace(host=ascii_host(tls_server_name))
+    except ValueError:
+        raise KproxyError(
+            f"{tls_server_name!r} is not a host name; correct the kubeconfig's tls-server-name"
+        ) from None
 
 
 @asynccontextmanager

@@ -26,6 +26,10 @@ class Unreachable(ApiError):
     """The connection failed."""
 
 
+class TimedOut(Unreachable):
+    """Nothing of use arrived in time."""
+
+
 def from_status(server: str, status: Status, code: int = 0, retry_after: str = "") -> ApiError:
     """Explain an HTTP error, or a watch's ERROR event."""
     code = code or status.code
@@ -40,7 +44,7 @@ def from_status(server: str, status: Status, code: int = 0, retry_after: str = "
     return error(message, code, delay)
 
 
-def unreachable(server: str, proxy: str | None, error: Exception) -> ApiError:
+def unreachable(server: str, proxy: str | None, error: OSError) -> ApiError:
     """Explain a connection that failed."""
     reason = one_line(str(error)) or type(error).__name__
     advice = (
@@ -56,7 +60,8 @@ def unreachable(server: str, proxy: str | None, error: Exception) -> ApiError:
     if proxy:
         server += f" through the proxy {proxy.rpartition('@')[2]}"
         advice += ", or add it to NO_PROXY"
-    return Unreachable(f"cannot reach the API server at {server}: {reason}; {advice}")
+    kind = TimedOut if isinstance(error, TimeoutError) else Unreachable
+    return kind(f"cannot reach the API server at {server}: {reason}; {advice}")
 
 
 def malformed_response(server: str, what: str) -> ApiError:

@@ -6,6 +6,7 @@ kubernetes_asyncio's runner cannot stop a plugin that hangs, nor tell it about t
 import asyncio
 import os
 import signal
+from asyncio.subprocess import DEVNULL, PIPE
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -17,7 +18,10 @@ from kproxy.sources.api.formats.json import DECODE_ERRORS
 from kproxy.sources.api.kubeconfig import Cluster, Exec
 
 TIME_LIMIT = 30.0
+# At a terminal, the plugin may be waiting for someone to log in.
+LOGIN_TIME_LIMIT = 600.0
 MAX_OUTPUT = 1 << 20
+_STDIN, _STDERR = 0, 2
 # The extension of a cluster that is meant for its plugin.
 _EXTENSION = "client.authentication.k8s.io/exec"
 # A credential must still be valid when the request arrives.
@@ -45,17 +49,21 @@ class _Output(msgspec.Struct):
 
 
 async def run(plugin: Exec, cluster: Cluster) -> Credential:
+    interactive = os.isatty(_STDIN) and plugin.interactive_mode != "Never"
+    at_terminal = interactive or os.isatty(_STDERR)
+    limit = LOGIN_TIME_LIMIT if at_terminal else TIME_LIMIT
     try:
-        status, output, stderr = await _execute(plugin, cluster)
+        async with asyncio.timeout(limit):
+            status, output, stderr = await _execute(plugin, cluster, interactive, at_terminal)
         if status != 0:
-            reason = f"exited {status}: {stderr.decode(errors='replace')}"
+            reason = f"exited {status}: {stderr.decode(errors='replace')}".removesuffix(": ")
         else:
             credential = msgspec.json.decode(output, type=_Output).status
             if credential.token or credential.client_certificate_data:
                 return credential
             reason = "printed neither a token nor a certificate"
     except TimeoutError:
-        reason = f"did not finish in {TIME_LIMIT:g} s"
+        reason = f"did not finish in {limit:g} s"
     except OSError as error:
         reason = f"cannot be run: {error.strerror} {plugin.install_hint}"
     except (*DECODE_ERRORS, ValueError) as error:
@@ -66,8 +74,10 @@ async def run(plugin: Exec, cluster: Cluster) -> Credential:
     )
 
 
-async def _execute(plugin: Exec, cluster: Cluster) -> tuple[int, bytes, bytes]:
-    spec: dict[str, object] = {"interactive": False}
+async def _execute(
+    plugin: Exec, cluster: Cluster, interactive: bool, at_terminal: bool
+) -> tuple[int, bytes, bytes]:
+    spec: dict[str, object] = {"interactive": interactive}
     if plugin.provide_cluster_info:
         spec["cluster"] = details = msgspec.to_builtins(
             msgspec.structs.replace(cluster, extensions=[])
@@ -82,27 +92,28 @@ async def _execute(plugin: Exec, cluster: Cluster) -> tuple[int, bytes, bytes]:
         plugin.command,
         *plugin.args,
         env=os.environ | variables,
-        stdin=asyncio.subprocess.DEVNULL,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
-        start_new_session=True,  # so that its children can be ended with it
+        stdin=_STDIN if interactive else DEVNULL,
+        stdout=PIPE,
+        stderr=_STDERR if at_terminal else PIPE,  # a prompt or a login address goes here
+        # In a session of its own, its children can be ended with it, but it has no terminal.
+        start_new_session=not at_terminal,
     )
-    assert process.stdout
-    assert process.stderr
     try:
-        async with asyncio.timeout(TIME_LIMIT):
-            output, stderr = await asyncio.gather(_read(process.stdout), _read(process.stderr))
-            return await process.wait(), output, stderr
+        output, stderr = await asyncio.gather(_read(process.stdout), _read(process.stderr))
+        return await process.wait(), output, stderr
     except BaseException:
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+            if at_terminal:
+                process.kill()
+            else:
+                os.killpg(process.pid, signal.SIGKILL)
         await process.wait()
         raise
 
 
-async def _read(stream: asyncio.StreamReader) -> bytes:
+async def _read(stream: asyncio.StreamReader | None) -> bytes:
     """Read to the end, and keep the start."""
     kept = b""
-    while chunk := await stream.read(MAX_OUTPUT):
+    while stream and (chunk := await stream.read(MAX_OUTPUT)):
         kept += chunk[: MAX_OUTPUT - len(kept)]
     return kept

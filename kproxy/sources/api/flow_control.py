@@ -3,9 +3,20 @@
 import asyncio
 import random
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from http import HTTPStatus
+from typing import TypeVar
+
+from kproxy.sources.api.errors import ApiError
 
 MAX_RETRY_AFTER = 300.0
+# As in client-go.
+BUSY_RETRIES = 10
+# The shortest and the longest delay on top of what the server asks for.
+BUSY_BACKOFF = (0.25, 2.0)
+
+T = TypeVar("T")
 
 
 class Backoff:
@@ -54,7 +65,7 @@ class Retries:
             self._wake_others()
 
     def recovered(self) -> None:
-        """A watch has run its course."""
+        """A watch has stayed open for a while."""
         if self.failing:
             self.failing = False
             self._backoff.reset()
@@ -64,6 +75,20 @@ class Retries:
         for other in self._group:
             if other is not self:
                 other._woken.set()
+
+
+async def retry_when_busy(request: Callable[[], Awaitable[T]]) -> T:
+    """Make a request again while the server says that it is too busy, as kubectl does."""
+    backoff = Backoff(*BUSY_BACKOFF)
+    for _ in range(BUSY_RETRIES):
+        try:
+            return await request()
+        except ApiError as error:
+            for_now = error.status >= HTTPStatus.INTERNAL_SERVER_ERROR and error.retry_after
+            if not (error.status == HTTPStatus.TOO_MANY_REQUESTS or for_now):
+                raise
+            await asyncio.sleep(backoff.delay(error.retry_after))
+    return await request()
 
 
 def _bounded(retry_after: float) -> float:

@@ -59,6 +59,7 @@ class Exec(Struct, rename="camel"):
     env: list[EnvVar] = []
     install_hint: str = ""
     provide_cluster_info: bool = False
+    interactive_mode: str = "IfAvailable"
 
 
 class User(Struct, rename="kebab"):
@@ -78,6 +79,8 @@ class User(Struct, rename="kebab"):
     as_uid: Line = ""
     as_groups: list[Line] = []
     as_user_extra: dict[str, list[Line]] = {}
+    # Not a field of the file: the path of the kubeconfig that defines this user.
+    origin: str = ""
 
 
 class _Context(Struct):
@@ -181,10 +184,11 @@ def _from_files(files: dict[Path, _File]) -> tuple[Cluster, User]:
     """As in client-go, a missing name is the name "", and a missing cluster or user is empty."""
     context, _ = _entry(files, "context", _current_context(files), _Context)
 
-    cluster, folder = _entry(files, "cluster", context.cluster, Cluster)
-    cluster.certificate_authority = _within(folder, cluster.certificate_authority)
+    cluster, path = _entry(files, "cluster", context.cluster, Cluster)
+    cluster.certificate_authority = _within(path.parent, cluster.certificate_authority)
 
-    user, folder = _entry(files, "user", context.user, User)
+    user, path = _entry(files, "user", context.user, User)
+    user.origin, folder = str(path), path.parent
     user.token_file = _within(folder, user.token_file)
     user.client_certificate = _within(folder, user.client_certificate)
     has_certificate = user.client_certificate or user.client_certificate_data
@@ -229,12 +233,12 @@ def _read(path: Path) -> _File:
 
 
 def _entry(files: dict[Path, _File], section: str, name: str, shape: type[T]) -> tuple[T, Path]:
-    """Return the first entry of this name, and the folder that its paths are relative to."""
+    """Return the first entry of this name, and the file that has it."""
     for path, file in files.items():
         for entry in getattr(file, f"{section}s"):
             if entry.name == name:
                 try:
-                    return msgspec.convert(getattr(entry, section), shape), path.absolute().parent
+                    return msgspec.convert(getattr(entry, section), shape), path.absolute()
                 except msgspec.ValidationError as error:
                     raise KproxyError(
                         f"kubeconfig {path}: {section} {name!r}: {error}; correct that field"

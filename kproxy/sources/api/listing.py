@@ -6,8 +6,8 @@ from contextlib import aclosing
 
 from kproxy.core.objects import ApiObject, Key
 from kproxy.sources.api import errors
-from kproxy.sources.api.client import Client
-from kproxy.sources.api.formats.base import MalformedResponse, Undecodable
+from kproxy.sources.api.client import ANSWER_TIMEOUT, Client
+from kproxy.sources.api.formats.base import Undecodable
 from kproxy.sources.api.resources import Resource
 
 log = logging.getLogger(__name__)
@@ -27,15 +27,22 @@ async def read_list(
     query = resource.selectors | ({"resourceVersion": version} if version else {})
     async with client.list(resource.path, query) as answer, aclosing(answer.pieces()) as pieces:
         decoder = answer.format.list_decoder(resource.kind)
-        try:
-            async for piece in pieces:
-                for obj in decoder.feed(piece):
-                    receive(obj)
-            for obj in decoder.finish():
+        async for piece in pieces:
+            if objects := decoder.feed(piece):
+                answer.allow(ANSWER_TIMEOUT)
+            for obj in objects:
                 receive(obj)
-        except MalformedResponse as error:
-            raise errors.malformed_response(client.server, str(error)) from None
+        for obj in decoder.finish():
+            receive(obj)
     return decoder.resource_version
+
+
+async def current_version(client: Client, resource: Resource) -> str:
+    """The server's latest resourceVersion for a kind, for which etcd looks up a single key."""
+    folder = f"{resource.path.removesuffix(resource.name)}namespaces/default"
+    path = f"{folder}/{resource.name}" if resource.namespaced else resource.path
+    nothing = resource._replace(path=path, selectors={"fieldSelector": "metadata.name=kproxy"})
+    return await read_list(client, nothing, LATEST, lambda _: None)
 
 
 def warn_undecodable(resource: Resource, obj: Undecodable) -> None:

@@ -20,10 +20,10 @@ class OutageLog:
         self._causes: dict[str, set[str]] = {}  # by each resource, since it was last well
         self._reported: set[str] = set()
 
-    def failed(self, resource: str, error: ApiError, *, starting: bool) -> None:
+    def failed(self, resource: str, error: ApiError, *, at_once: bool) -> None:
         cause = _cause(resource, error)
         met = self._causes.setdefault(resource, set())
-        if (starting or cause in met) and cause not in self._reported:
+        if (at_once or cause in met) and cause not in self._reported:
             self._reported.add(cause)
             log.warning("%s (still trying to follow %s)", error, resource)
         else:

@@ -1,13 +1,14 @@
-"""Chooses the proxy as Go's Kubernetes client does. Python's rules know no CIDRs."""
+"""Chooses the proxy as Go's Kubernetes client does. libcurl's NO_PROXY knows no ports or `*.`."""
 
 import ipaddress
 from collections.abc import Mapping
+from urllib.parse import urlsplit
 
 from kproxy.errors import KproxyError
 from kproxy.sources.api.kubeconfig import Cluster
-from kproxy.sources.api.urls import ServerUrl
+from kproxy.sources.api.urls import ServerUrl, ascii_host
 
-_SOCKS_PORT = 1080
+_DEFAULT_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 
 
 def choose(cluster: Cluster, environ: Mapping[str, str]) -> str | None:
@@ -20,25 +21,22 @@ def choose(cluster: Cluster, environ: Mapping[str, str]) -> str | None:
         entries = ["localhost", "127.0.0.0/8", "::1", *exceptions.lower().split(",")]
         if not proxy or any(_matches(entry.strip(), server) for entry in entries):
             return None
-    url = _proxy_url(proxy, origin)
-    if url.startswith("socks5:") and cluster.tls_server_name not in ("", server.host):
-        # aiohttp_socks verifies the server by the URL's host, whatever a request asks for.
-        raise KproxyError("tls-server-name does not work through SOCKS; put that name in server")
-    return url
-
-
-def _proxy_url(proxy: str, origin: str) -> str:
-    from yarl import URL  # only a proxy is worth the import
-
     try:
-        url = URL(proxy if "://" in proxy else f"http://{proxy}")
-        if url.scheme in ("socks5", "socks5h") and url.host:
-            return str(url.with_scheme("socks5").with_port(url.port or _SOCKS_PORT))
-        if url.scheme in ("http", "https") and url.host and url.port:
-            return str(url)
-    except ValueError:
-        pass
-    raise KproxyError(f"{origin} is not a proxy's address; give http, https or socks5://HOST:PORT")
+        return _proxy_url(proxy)
+    except (KeyError, ValueError):
+        raise KproxyError(
+            f"{origin} is not a proxy's address; give http, https or socks5://HOST:PORT"
+        ) from None
+
+
+def _proxy_url(proxy: str) -> str:
+    url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    default_port = _DEFAULT_PORTS[url.scheme]
+    # In Go a SOCKS proxy always resolves the server's name, which libcurl calls socks5h.
+    scheme = "socks5h" if url.scheme == "socks5" else url.scheme
+    address = ServerUrl(scheme, ascii_host(url.hostname or ""), url.port or default_port, "")
+    user, at, _ = url.netloc.rpartition("@")
+    return f"{scheme}://{user}{at}{address.host_and_port}"
 
 
 def _matches(entry: str, server: ServerUrl) -> bool:

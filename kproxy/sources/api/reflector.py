@@ -2,17 +2,18 @@
 
 import asyncio
 import logging
+import random
 import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager
 from http import HTTPStatus
 from typing import NamedTuple
 
 from kproxy.core.objects import ApiObject, Key
 from kproxy.sources.api import errors
 from kproxy.sources.api.answer import Answer
-from kproxy.sources.api.client import Client, Query, WatchTiming
-from kproxy.sources.api.errors import ApiError, RelistNeeded, Unreachable
+from kproxy.sources.api.client import Client, Query
+from kproxy.sources.api.errors import ApiError, RelistNeeded, TimedOut, Unreachable
 from kproxy.sources.api.flow_control import Backoff, Retries
 from kproxy.sources.api.formats.base import Event, MalformedResponse, Status, Undecodable
 from kproxy.sources.api.listing import CACHED, LATEST, read_list, warn_undecodable
@@ -26,16 +27,35 @@ _STREAMING_LIST = {"sendInitialEvents": "true", "resourceVersionMatch": "NotOlde
 # On the bookmark that follows the objects of a streaming list.
 _END_ANNOTATION = "k8s.io/initial-events-end"
 _SHORTEST_WATCH = 0.5
+# After so many watches in a row have failed at one resourceVersion, that version is given up.
+_TRIES_AT_ONE_VERSION = 3
+# These refusals are about the client, so a list would get them too.
+_ABOUT_THE_CLIENT = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 class Timing(NamedTuple):
     """A reflector's timeouts and delays, in seconds. Each pair is a shortest and a longest."""
 
-    watch: WatchTiming = WatchTiming()
+    # How long the server is asked to keep a watch open, as in client-go.
+    watch: tuple[int, int] = (300, 600)
+    # A quiet watch looks like one whose server has died behind a gateway. So a watch is given up
+    # after this long without an event, and the next is asked to last only this long: a live server
+    # proves itself by ending it. Bookmarks come each minute, so a kind that changes is never quiet.
+    quiet_watch: tuple[int, int] = (90, 110)
+    # Over HTTP/1.1 nothing else finds a dead connection, so every watch is this short.
+    http1_watch: tuple[int, int] = (45, 50)
+    # How late the server may be in ending a watch.
+    grace: float = 5
+    # A watch that stays open for this long ends an outage.
+    recovery: float = 1
     retry: tuple[float, float] = (0.25, 15)
     retry_absent: tuple[float, float] = (60, 600)
     # How long a streaming list may pause before its end.
     streaming_pause: float = 10
+    # A list that takes longer than this is reported.
+    slow_list: float = 10
+    # With no newer resourceVersion for this long, the server is asked whether etcd was restored.
+    restore_check: float = 60
 
 
 class Reflector:
@@ -48,34 +68,48 @@ class Reflector:
         sink: Sink,
         outages: OutageLog,
         retries: Retries,
+        resumed: asyncio.Event,
         timing: Timing,
     ) -> None:
+        """`resumed` is set whenever a watch opens after a fault."""
+        self.resource = resource
+        # The resourceVersion that the next watch starts from.
+        self.version = CACHED
         self._client = client
-        self._resource = resource
         self._sink = sink
         self._outages = outages
         self._retries = retries
+        self._resumed = resumed
         self._timing = timing
         # The resourceVersion of each object delivered, by "namespace/name": one string is half
         # the size of a Key.
         self._delivered: dict[str, str] = {}
         # During a list, those that it has not yet shown to exist.
         self._unseen: set[str] = set()
-        self._version = CACHED
         self._must_list = True
         self._listed = False
         self._absent = False
         self._last_contact = time.monotonic()
-        self._watching: Answer | None = None
+        # Whether a watch is open, and known to work.
+        self._watching = False
+        # Whether the last watch brought no event.
+        self._quiet = False
+        # How many watches in a row have failed since `version` last changed.
+        self._failures = 0
 
     def staleness(self) -> float:
         """Seconds since the server last showed that we are up to date."""
         return 0 if self._absent else time.monotonic() - self._up_to_date_at()
 
+    def forget_versions(self) -> None:
+        """Start from a new list, and deliver all of it: the server may reuse its versions."""
+        self.version, self._must_list = CACHED if self._absent else LATEST, True
+        self._delivered = dict.fromkeys(self._delivered, "")
+
     def _up_to_date_at(self) -> float:
         # On a connection that lives, a watch that is open and silent has nothing to tell.
-        watching = None if self._must_list else self._watching
-        return max(self._last_contact, watching.alive_at if watching else 0)
+        watching = self._watching and not self._must_list
+        return max(self._last_contact, self._client.alive_at if watching else 0)
 
     async def run(self) -> None:
         absent_backoff = Backoff(*self._timing.retry_absent)
@@ -87,119 +121,150 @@ class Reflector:
                     self._mark_absent(error)
                     await asyncio.sleep(absent_backoff.delay())
                     continue
-                if older := self._resource.for_older_server(error.status):
-                    self._resource = older
+                if older := self.resource.for_older_server(error.status):
+                    self.resource = older
                     continue
-                if isinstance(error, RelistNeeded):
+                if isinstance(error, RelistNeeded) or self._failures >= _TRIES_AT_ONE_VERSION:
                     self._schedule_relist()
-                self._outages.failed(self._resource.name, error, starting=not self._listed)
+                at_once = not self._listed or isinstance(error, TimedOut)
+                self._outages.failed(self.resource.name, error, at_once=at_once)
                 await self._retries.wait(error.retry_after)
             else:
-                self._retries.recovered()
-                self._outages.recovered(self._resource.name)
+                self._recovered()
 
     async def _follow(self) -> None:
-        """List if need be, and then watch until the server ends the watch."""
+        """List if need be, and then watch until the watch ends."""
         if self._must_list and self._client.streams_lists:
             await self._stream_list()
         if self._must_list:
             await self._list()
-        timing = self._timing.watch
-        if self._retries.failing:
-            # Only a watch that runs its course proves a recovery, so make that one short.
-            timing = timing._replace(with_pings=(1, 1), without_pings=(1, 1))
-        start = time.monotonic()
-        await self._watch({}, timing)
-        if time.monotonic() - start < _SHORTEST_WATCH:
-            raise errors.malformed_response(self._client.server, "a watch that ended at once")
-        self._last_contact = time.monotonic()
+        await self._watch({})
 
     async def _list(self) -> None:
         self._unseen = set(self._delivered)
-        self._end_list(await read_list(self._client, self._resource, self._version, self._update))
+        with _after(self._timing.slow_list, self._report_slow_list):
+            version = await read_list(self._client, self.resource, self.version, self._update)
+        self._end_list(version)
+
+    def _report_slow_list(self) -> None:
+        error = ApiError(
+            f"the API server at {self._client.server} has not sent the whole list in "
+            f"{self._timing.slow_list:g} s, and the rules wait for it; "
+            "check the server's load and any proxy in front of it"
+        )
+        self._outages.failed(self.resource.name, error, at_once=True)
 
     async def _stream_list(self) -> None:
         """List and go on watching in one request. If the server cannot, the list is still due."""
         self._unseen = set(self._delivered)
         try:
-            await self._watch(_STREAMING_LIST, self._timing.watch)
+            await self._watch(_STREAMING_LIST)
         except ApiError as error:
             if not self._must_list or error.retry_after or isinstance(error, Unreachable):
                 raise
-            log.debug("no streaming list of %s: %s", self._resource.name, error)
+            log.debug("no streaming list of %s: %s", self.resource.name, error)
+
+    def _recovered(self) -> None:
+        self._failures = 0
+        self._retries.recovered()
+        self._outages.recovered(self.resource.name)
 
     def _schedule_relist(self) -> None:
         if self._must_list:  # not even a list can start from our version
-            self._version = LATEST
-        self._must_list = True
+            self.forget_versions()
+        self._must_list, self._failures = True, 0
 
     def _is_absent(self, error: ApiError) -> bool:
         # A right that we have used is not gone for good: a starting server forbids everything.
-        forbidden = error.status == HTTPStatus.FORBIDDEN and self._version == CACHED
-        return self._resource.optional and (forbidden or error.status == HTTPStatus.NOT_FOUND)
+        forbidden = error.status == HTTPStatus.FORBIDDEN and self.version == CACHED
+        return self.resource.optional and (forbidden or error.status == HTTPStatus.NOT_FOUND)
 
     def _mark_absent(self, error: ApiError) -> None:
         if not self._absent:
             # An old server's roles lack the right too, so a 403 need not be anyone's mistake.
             text = "going without %s, as is normal before Kubernetes 1.33: %s"
-            log.info(text, self._resource.name, error)
-        self._outages.recovered(self._resource.name)
+            log.info(text, self.resource.name, error)
+        self._outages.recovered(self.resource.name)
         self._unseen = set(self._delivered)
         self._end_list(CACHED)
         self._absent = self._must_list = True
 
     def _end_list(self, version: str) -> None:
-        self._absent, self._must_list, self._version = False, False, version
+        self._absent, self._must_list, self.version = False, False, version
         self._last_contact = time.monotonic()
         gone, self._unseen = self._unseen, set()
         for name in gone:
             self._delete(name)
         if not self._listed:
             self._listed = True
-            self._sink.listed(self._resource.kind)
+            self._sink.listed(self.resource.kind)
 
-    async def _watch(self, options: Query, timing: WatchTiming) -> None:
-        position = {"resourceVersion": self._version, "allowWatchBookmarks": "true"}
-        query = {**self._resource.selectors, **position, **options}
-        async with self._client.watch(self._resource.path, query, timing) as answer:
-            self._retries.reconnected()
-            # After a fault, a watch that opens may only be about to fail again.
-            self._watching = None if self._retries.failing else answer
-            try:
-                await self._read_events(answer)
-            except MalformedResponse as error:
-                # Resuming would fetch the same event again.
-                raise RelistNeeded(
-                    str(errors.malformed_response(self._client.server, str(error)))
-                ) from None
-            finally:
-                self._last_contact, self._watching = self._up_to_date_at(), None
-
-    async def _read_events(self, answer: Answer) -> None:
-        decoder = answer.format.watch_decoder(self._resource.kind)
-        only_to_list = self._must_list and self._retries.failing  # the short watch comes next
-        async with aclosing(answer.pieces()) as pieces:
-            while piece := await self._next(pieces):
-                for event in decoder.feed(piece):
-                    self._apply(event)
-                if only_to_list and not self._must_list:
-                    return
-        if decoder.mid_event:
-            raise errors.malformed_response(self._client.server, "half a watch event")
-
-    async def _next(self, pieces: AsyncIterator[bytes]) -> bytes:
-        if not self._must_list:
-            return await anext(pieces, b"")
-        # A server that ignores sendInitialEvents never marks their end.
+    async def _watch(self, options: Query) -> None:
+        timing, http2 = self._timing, self._client.uses_http2
+        silence = random.randint(*(timing.quiet_watch if http2 else timing.http1_watch))
+        seconds = random.randint(*timing.watch) if http2 and not self._quiet else silence
+        query = {**self.resource.selectors, **options, "timeoutSeconds": str(seconds)}
+        query |= {"resourceVersion": self.version, "allowWatchBookmarks": "true"}
+        opened_at = None
         try:
-            async with asyncio.timeout(self._timing.streaming_pause):
-                return await anext(pieces, b"")
-        except TimeoutError:
-            raise errors.malformed_response(self._client.server, "a list with no end") from None
+            async with self._client.watch(self.resource.path, query) as answer:
+                opened_at = time.monotonic()
+                await self._read_events(answer, silence + timing.grace, seconds > silence)
+            if time.monotonic() - opened_at < _SHORTEST_WATCH:
+                raise errors.malformed_response(self._client.server, "a watch that ended at once")
+        except ApiError as error:
+            answered = opened_at is not None or error.status
+            if answered and error.status not in _ABOUT_THE_CLIENT and not self._must_list:
+                self._failures += 1
+            raise
+
+    async def _read_events(self, answer: Answer, silence: float, may_be_quiet: bool) -> None:
+        def patience() -> float:
+            return self._timing.streaming_pause if self._must_list else silence
+
+        def stayed_open() -> None:
+            self._watching = True
+            self._recovered()
+
+        if self._retries.failing:
+            self._resumed.set()
+        self._retries.reconnected()
+        # After a fault, a watch that opens may only be about to fail again.
+        self._watching, self._quiet = not self._retries.failing, True
+        decoder = answer.format.watch_decoder(self.resource.kind)
+        answer.allow(patience())
+        try:
+            with _after(self._timing.recovery, stayed_open):
+                async with aclosing(answer.pieces()) as pieces:
+                    async for piece in pieces:
+                        for event in decoder.feed(piece):
+                            self._apply(event)
+                            answer.allow(patience())
+        except MalformedResponse as error:
+            # Resuming would fetch the same event again.
+            malformed = errors.malformed_response(self._client.server, str(error))
+            raise RelistNeeded(str(malformed)) from None
+        except TimedOut:
+            if self._must_list:  # a server that ignores sendInitialEvents never marks their end
+                raise errors.malformed_response(self._client.server, "a list with no end") from None
+            if not may_be_quiet:
+                raise
+            self._quiet = True
+        else:
+            if decoder.mid_event:
+                raise errors.malformed_response(self._client.server, "half a watch event")
+            if not self._must_list and self._watching:
+                self._last_contact = time.monotonic()
+        finally:
+            self._last_contact, self._watching = self._up_to_date_at(), False
 
     def _apply(self, event: Event | Status) -> None:
         if isinstance(event, Status):
-            raise errors.from_status(self._client.server, event)
+            error = errors.from_status(self._client.server, event)
+            if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+                raise error
+            # As in client-go: a watch from the same version might fail in the same way for ever.
+            raise RelistNeeded(str(error), error.status, error.retry_after)
         obj = event.object
         match event.type:
             case "ADDED" | "MODIFIED":
@@ -213,8 +278,8 @@ class Reflector:
             case _:
                 raise MalformedResponse("a watch event of an unknown type")
         if not self._must_list:  # a list's objects come in no order of version
-            self._version = obj.metadata.resource_version or self._version
-            self._last_contact = time.monotonic()
+            self.version = obj.metadata.resource_version or self.version
+            self._last_contact, self._quiet, self._failures = time.monotonic(), False, 0
 
     def _update(self, obj: ApiObject | Undecodable) -> None:
         """Deliver the object unless the sink has this version."""
@@ -224,10 +289,20 @@ class Reflector:
         if not version or self._delivered.get(name) != version:
             self._delivered[name] = version
             if isinstance(obj, Undecodable):
-                warn_undecodable(self._resource, obj)
+                warn_undecodable(self.resource, obj)
             else:
                 self._sink.update(obj)
 
     def _delete(self, name: str) -> None:
         if self._delivered.pop(name, None) is not None:
-            self._sink.delete(self._resource.kind, Key(*name.split("/", 1)))
+            self._sink.delete(self.resource.kind, Key(*name.split("/", 1)))
+
+
+@contextmanager
+def _after(seconds: float, callback: Callable[[], None]) -> Iterator[None]:
+    """Call back if the block is still running after so long."""
+    timer = asyncio.get_running_loop().call_later(seconds, callback)
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -29,6 +29,10 @@ class Resource(NamedTuple):
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
+    @property
+    def namespaced(self) -> bool:
+        return self.kind in (Service, EndpointSlice)
+
     def for_older_server(self, status: int) -> "Resource | None":
         """What to ask for instead, if the answer may mean that the server is an older one."""
         if status != HTTPStatus.BAD_REQUEST or not self.older_selectors:
@@ -37,14 +41,14 @@ class Resource(NamedTuple):
 
 
 def resources(node_name: str, *, everything: bool) -> list[Resource]:
-    """The selectors are kube-proxy's."""
-    ours = {"labelSelector": f"!{HEADLESS_LABEL},!{PROXY_NAME_LABEL}"}
-    served = {} if everything else ours
+    """The selectors are those of kube-proxy 1.36."""
+    services = {} if everything else {"labelSelector": f"!{PROXY_NAME_LABEL}"}
     # Servers before 1.31 cannot select by clusterIP. The trackers skip headless Services too.
-    with_ip = {} if everything else ours | {"fieldSelector": "spec.clusterIP!=None"}
+    with_ip = {} if everything else services | {"fieldSelector": "spec.clusterIP!=None"}
+    slices = {} if everything else {"labelSelector": f"!{HEADLESS_LABEL}"}
     return [
-        Resource(Service, "/api/v1/services", with_ip, older_selectors=served),
-        Resource(EndpointSlice, "/apis/discovery.k8s.io/v1/endpointslices", served),
+        Resource(Service, "/api/v1/services", with_ip, older_selectors=services),
+        Resource(EndpointSlice, "/apis/discovery.k8s.io/v1/endpointslices", slices),
         Resource(Node, "/api/v1/nodes", {"fieldSelector": f"metadata.name={node_name}"}),
-        Resource(ServiceCIDR, "/apis/networking.k8s.io/v1/servicecidrs", ours, optional=True),
+        Resource(ServiceCIDR, "/apis/networking.k8s.io/v1/servicecidrs", {}, optional=True),
     ]

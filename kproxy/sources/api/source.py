@@ -9,11 +9,12 @@ from kproxy.core.objects import ApiObject
 from kproxy.sources.api import listing
 from kproxy.sources.api.client import Client
 from kproxy.sources.api.errors import ApiError
-from kproxy.sources.api.flow_control import Backoff, Retries
+from kproxy.sources.api.flow_control import Backoff, Retries, retry_when_busy
 from kproxy.sources.api.formats.base import Undecodable
 from kproxy.sources.api.outage import OutageLog
 from kproxy.sources.api.reflector import Reflector, Timing
 from kproxy.sources.api.resources import Resource, resources
+from kproxy.sources.api.restore import wait_for_restore
 from kproxy.sources.base import Sink
 
 TIMING = Timing()
@@ -45,12 +46,22 @@ class ApiSource:
     async def follow(self, sink: Sink) -> None:
         outages = OutageLog(self._client.server)
         group: list[Retries] = []
-        async with asyncio.TaskGroup() as tasks:
-            for resource in self._resources:
-                retries = Retries(Backoff(*TIMING.retry), group)
-                watcher = Reflector(self._client, resource, sink, outages, retries, TIMING)
-                self._staleness.labels(resource.name).set_function(watcher.staleness)
-                tasks.create_task(watcher.run(), name=f"follow {resource.name}")
+        resumed = asyncio.Event()
+        reflectors = []
+        for resource in self._resources:
+            retries = Retries(Backoff(*TIMING.retry), group)
+            reflector = Reflector(self._client, resource, sink, outages, retries, resumed, TIMING)
+            self._staleness.labels(resource.name).set_function(reflector.staleness)
+            reflectors.append(reflector)
+        while True:
+            async with asyncio.TaskGroup() as tasks:
+                jobs = [self._client.keep_alive(), *(each.run() for each in reflectors)]
+                running = [tasks.create_task(job) for job in jobs]
+                await wait_for_restore(self._client, reflectors, resumed, TIMING.restore_check)
+                for task in running:
+                    task.cancel()
+            for reflector in reflectors:
+                reflector.forget_versions()
 
     async def load(self) -> list[ApiObject]:
         objects: list[ApiObject] = []
@@ -60,7 +71,7 @@ class ApiSource:
 
     async def _load(self, resource: Resource) -> list[ApiObject]:
         try:
-            return await self._list(resource)
+            return await retry_when_busy(lambda: self._list(resource))
         except ApiError as error:
             if older := resource.for_older_server(error.status):
                 return await self._load(older)

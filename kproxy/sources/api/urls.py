@@ -1,4 +1,4 @@
-"""The parts of an API server's address. yarl would do this too, but takes 14 ms to import."""
+"""The parts of an API server's address."""
 
 import re
 from typing import NamedTuple, Self
@@ -19,16 +19,12 @@ class ServerUrl(NamedTuple):
     def parse(cls, text: str) -> Self:
         """Raises ValueError."""
         url = urlsplit(text)
-        host = url.hostname or ""
-        host = host if host.isascii() else host.encode("idna").decode()
-        if (
-            url.scheme not in _DEFAULT_PORTS
-            or url.port == 0
-            or not re.fullmatch(r"[\w.:%-]+", host)
-        ):
+        if url.scheme not in _DEFAULT_PORTS or url.port == 0:
             raise ValueError(text)
         port = url.port or _DEFAULT_PORTS[url.scheme]
-        return cls(url.scheme, host, port, quote_path(url.path).rstrip("/"))
+        return cls(
+            url.scheme, ascii_host(url.hostname or ""), port, quote_path(url.path).rstrip("/")
+        )
 
     @property
     def host_and_port(self) -> str:
@@ -38,12 +34,16 @@ class ServerUrl(NamedTuple):
     def authority(self) -> str:
         return self.host_and_port.removesuffix(f":{_DEFAULT_PORTS[self.scheme]}")
 
-    @property
-    def origin(self) -> str:
-        return f"{self.scheme}://{self.authority}"
-
     def __str__(self) -> str:
-        return self.origin + self.path
+        return f"{self.scheme}://{self.authority}{self.path}"
+
+
+def ascii_host(host: str) -> str:
+    """Raises ValueError unless this is a host's name or address."""
+    host = host if host.isascii() else host.encode("idna").decode()
+    if not re.fullmatch(r"[\w.:%-]+", host):
+        raise ValueError(f"{host!r} is not a host")
+    return host
 
 
 def quote_path(path: str) -> str:

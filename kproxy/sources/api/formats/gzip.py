@@ -1,4 +1,4 @@
-"""Decompresses an answer in pieces of a bounded size."""
+"""Decompresses an answer in pieces of a bounded size. libcurl would refuse a second member."""
 
 import zlib
 from collections.abc import Iterator
