@@ -4,7 +4,7 @@ Only a flow's first packet meets the rules. The rest follow its conntrack entry,
 sender keeps alive for ever, even when it leads nowhere.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -14,14 +14,12 @@ from kproxy.core.plan import Forward, Frontend, FrontendPlan, NodePlan, Pool, Ve
 from kproxy.core.ranges import RangeIndex
 from kproxy.core.sorted_addresses import contains, difference
 
-# The protocols whose flows can be stale.
-CLEANED = frozenset({Protocol.UDP, Protocol.TCP})
-
 
 class Flow(Struct, frozen=True, gc=False):
     """A conntrack entry."""
 
     source: bytes
+    source_port: int
     # What the client asked for, which need not be any Service's.
     destination: Frontend
     # Where its packets go.
@@ -36,43 +34,79 @@ class Flow(Struct, frozen=True, gc=False):
 
 
 class StaleFlowFilter(Struct, frozen=True):
-    """Applies one family's plans to flows. It looks in `local_ips` only when it must."""
+    """Judges flows by one family's plans. It asks about the host only when it must."""
 
     node: NodePlan
     frontends: Mapping[Frontend, FrontendPlan]
-    # Frontends whose rules were removed, and whose flows may remain.
+    # Frontends whose rules may be newer than their flows.
+    changed: Container[Frontend]
+    # Frontends whose rules were removed. A flow that kube-proxy translated has no label, so only
+    # this shows that it was a Service's.
     gone: Container[Frontend]
     local_ips: Container[bytes]
+    # Whether a flow has the conntrack label that our rules set when they translate.
+    labelled: Callable[[Flow], bool]
+    # The UDP ports that the node's own sockets have.
+    bound_ports: Callable[[], Container[int]]
     # The port ranges among `frontends`, and among `gone`.
     ranges: RangeIndex = field(default_factory=RangeIndex)
     gone_ranges: RangeIndex = field(default_factory=RangeIndex)
 
     def is_stale(self, flow: Flow) -> bool:
         destination = flow.destination
-        if flow.answered and not (destination.protocol is Protocol.UDP and flow.translated):
+        if flow.answered and destination.protocol is not Protocol.UDP:
             return False
-        if destination.protocol not in CLEANED:
+        plan = self._plan_at(destination)
+        if plan is None:
+            return self._lost_its_frontend(flow) if flow.translated else self._hides_frontend(flow)
+        if flow.answered and not flow.translated and not self._takes_over(plan):
             return False
-        if plan := self.frontends.get(destination):
-            return not self._allows(plan, flow)
-        node_port = node_port_of(destination)
-        plan = self.frontends.get(node_port)
-        if plan and takes_node_ports(self.node, destination.ip, self.local_ips):
-            return not self._allows(plan, flow)
-        if (ports := self.ranges.find(destination)) and (ranged := self.frontends.get(ports)):
-            as_pooled = replace(flow, target=ports.endpoint_for(flow.target))
-            return flow.target.port != destination.port or not self._allows(ranged, as_pooled)
-        if not flow.translated:
+        if plan.frontend.last_port:
+            as_pooled = replace(flow, target=plan.frontend.endpoint_for(flow.target))
+            return flow.target.port != destination.port or not self._allows(plan, as_pooled)
+        return not self._allows(plan, flow)
+
+    def _plan_at(self, destination: Frontend) -> FrontendPlan | None:
+        frontend = frontend_of(destination, self.node, self.frontends, self.ranges, self.local_ips)
+        return self.frontends.get(frontend) if frontend else None
+
+    def _hides_frontend(self, flow: Flow) -> bool:
+        """Whether a program on the node, since stopped, began this UDP flow *from* a frontend.
+
+        Its peer's packets to that frontend count as replies, and never meet the rules.
+        """
+        if flow.destination.protocol is not Protocol.UDP:
             return False
+        plan = self._plan_at(Frontend(flow.source, Protocol.UDP, flow.source_port))
+        return (
+            plan is not None
+            and self._takes_over(plan)
+            and flow.source in self.local_ips
+            and flow.source_port not in self.bound_ports()
+        )
+
+    def _takes_over(self, plan: FrontendPlan) -> bool:
+        """Whether UDP flows that another server has had should now move to the Service.
+
+        Under rules that have not changed, such a flow is one that another program exempts.
+        """
+        forwards = any(isinstance(verdict, Forward) for verdict in _verdicts(plan))
+        return forwards and plan.frontend in self.changed
+
+    def _lost_its_frontend(self, flow: Flow) -> bool:
+        """Whether a translated flow of no frontend was a Service's, and not another program's."""
+        destination = flow.destination
         if destination in self.gone or self.gone_ranges.find(destination):
             return True
-        if plan:
-            # Node ports have left this address. Another program may be using the number there.
-            ours = any(_leads_to(verdict, flow.target) for verdict in _verdicts(plan))
-            return ours and _is_local(self.node, destination.ip, self.local_ips)
-        return node_port in self.gone and takes_node_ports(
-            self.node, destination.ip, self.local_ips
-        )
+        node_port, ip = node_port_of(destination), destination.ip
+        plan = self.frontends.get(node_port)
+        if plan and any(_leads_to(verdict, flow.target) for verdict in _verdicts(plan)):
+            # An address that only a route makes local is not in `local_ips`, but is still served.
+            served = self.node.serves_node_ports_on(ip)
+            return not served and (_is_local(self.node, ip, self.local_ips) or self.labelled(flow))
+        if not plan and node_port in self.gone and takes_node_ports(self.node, ip, self.local_ips):
+            return True
+        return self.labelled(flow)
 
     def _allows(self, plan: FrontendPlan, flow: Flow) -> bool:
         if not plan.admits(flow.source):

@@ -12,13 +12,14 @@ from itertools import islice
 
 from kproxy.core.flows import Flow
 from kproxy.core.net import Address, Family, Protocol
-from kproxy.core.plan import Frontend
+from kproxy.core.plan import TRANSLATED_LABEL, Frontend
 from kproxy.host import netlink
 from kproxy.host.netlink import attribute, nested
 
 # Names and numbers from linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_common.h.
 _GET, _DELETE, _GET_STATS = 0x101, 0x102, 0x105
 _TUPLE_ORIG, _TUPLE_REPLY, _STATUS, _PROTOINFO, _FILTER, _STATUS_MASK = 1, 2, 3, 4, 25, 26
+_ZONE, _LABELS = 18, 22
 _TUPLE_PROTO, _PROTO_NUM = 2, 1
 _FILTER_ORIG_FLAGS, _FILTER_BY_PROTO_NUM = 1, 1 << 3
 _SEEN_REPLY, _DST_NAT = 1 << 1, 1 << 5
@@ -36,7 +37,7 @@ _PROTOCOLS = {protocol.value: protocol for protocol in Protocol}
 _ATTRIBUTE = struct.Struct("=HH")
 _U32 = struct.Struct("!I")
 # A tuple always starts with source, destination, protocol and ports, each behind its header.
-_ORIGINAL = {f: struct.Struct(f"!12x{f.size}s4x{f.size}s8xB15xH") for f in Family}
+_ORIGINAL = {f: struct.Struct(f"!12x{f.size}s4x{f.size}s8xB7xH6xH") for f in Family}
 _REPLY = {f: struct.Struct(f"!12x{f.size}s{f.size + 20}xH") for f in Family}
 
 
@@ -70,6 +71,19 @@ def translated_flows(family: Family) -> Iterator[Flow]:
 def is_active(flow: Flow) -> bool:
     established = _ESTABLISHED.get(flow.destination.protocol)
     return established is None or _state(flow) == established
+
+
+def is_labelled(flow: Flow) -> bool:
+    """Whether the entry has the label that kproxy's rules set when they translate.
+
+    Open vSwitch fills all of the label's bits with its own data, but only in zones of its own.
+    """
+    found = netlink.attributes(flow.handle)
+    if _LABELS not in found or _ZONE in found:
+        return False
+    words = memoryview(found[_LABELS]).cast("L")
+    index, bit = divmod(TRANSLATED_LABEL, 8 * words.itemsize)
+    return bool(words[index] >> bit & 1)
 
 
 def identity(flow: Flow) -> int:
@@ -124,7 +138,7 @@ def parse(family: Family, entries: Iterable[bytes]) -> Iterator[Flow]:
             offset, kind = header(entry)
             if kind != _TUPLE_ORIG | netlink.NESTED:
                 raise _malformed()
-            source, ip, number, port = original.unpack_from(entry)
+            source, ip, number, source_port, port = original.unpack_from(entry)
             protocol = _PROTOCOLS.get(number)
             if protocol is None:
                 continue
@@ -138,7 +152,7 @@ def parse(family: Family, entries: Iterable[bytes]) -> Iterator[Flow]:
                 offset += (length + 3) & ~3
                 length, kind = header(entry, offset)
             answered = bool(_U32.unpack_from(entry, offset + 4)[0] & _SEEN_REPLY)
-            yield Flow(source, Frontend(ip, protocol, port), target, answered, entry)
+            yield Flow(source, source_port, Frontend(ip, protocol, port), target, answered, entry)
     except struct.error:
         raise _malformed() from None
 

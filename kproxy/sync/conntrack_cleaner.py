@@ -1,24 +1,23 @@
-"""Deletes the conntrack entries that syncs have made stale, off the sync path."""
+"""Deletes the conntrack entries that syncs have made stale, off the sync path.
+
+A process that is killed leaves no work undone for long: the next one's first pass judges every
+entry, and knows the flows of a Service that has gone by the conntrack label that our rules set.
+"""
 
 import asyncio
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import islice
 
-from kproxy.core.flows import (
-    CLEANED,
-    Flow,
-    StaleFlowFilter,
-    change_stales_flows,
-    node_change_stales_flows,
-)
+from kproxy.core.flows import Flow, StaleFlowFilter, change_stales_flows, node_change_stales_flows
 from kproxy.core.net import Family, Protocol
 from kproxy.core.plan import Change, Frontend, FrontendPlan, NodePlan, ServicePlan
 from kproxy.core.ranges import RangeIndex
-from kproxy.host import conntrack
+from kproxy.host import conntrack, udp_sockets
 from kproxy.host.addresses import LazyLocalIps
 
 log = logging.getLogger(__name__)
@@ -29,6 +28,7 @@ _BATCH = 1024
 _REST_FACTOR = 4
 _MIN_REST_SECONDS, _MAX_REST_SECONDS = 0.2, 5.0
 _MAX_RETRY_SECONDS = 30.0
+_LAST_PASS_SECONDS = 2.0
 
 
 class ConntrackCleaner:
@@ -48,6 +48,7 @@ class ConntrackCleaner:
         self._stopped = False
         # What the next pass has to look at.
         self._protocols: set[Protocol] = set()
+        self._changed: set[Frontend] = set()
         self._gone: set[Frontend] = set()
         self._wanted = asyncio.Event()
         # When the running pass began its current batch.
@@ -78,18 +79,19 @@ class ConntrackCleaner:
     ) -> None:
         """Take in each changed Service's old and new plan, and frontends left by an earlier run."""
         if self._node and node_change_stales_flows(self._node, node):
-            self._protocols |= CLEANED
+            self.recheck_all()
         self._node = node
-        fresh = {plan.frontend: plan for _, after in changes for plan in _cleaned(after)}
+        fresh = {plan.frontend: plan for _, after in changes for plan in _frontends(after)}
+        self._changed.update(fresh)
         for frontend, plan in fresh.items():
             before = self._frontends.get(frontend)
             self._frontends[frontend] = plan
             self._ranges.add(frontend)
             if frontend.protocol not in self._protocols and change_stales_flows(before, plan):
                 self._protocols.add(frontend.protocol)
-        old = {plan.frontend for before, _ in changes for plan in _cleaned(before)}
+        old = {plan.frontend for before, _ in changes for plan in _frontends(before)}
         for frontend in old.union(gone):
-            if frontend.protocol in CLEANED and frontend not in fresh:
+            if frontend not in fresh:
                 self._frontends.pop(frontend, None)
                 self._ranges.discard(frontend)
                 self._gone.add(frontend)
@@ -100,7 +102,8 @@ class ConntrackCleaner:
 
     def recheck_all(self) -> None:
         """Ask for a pass though no plan changed, as when flows began while the rules were gone."""
-        self._protocols |= CLEANED
+        self._protocols.update(Protocol)
+        self._changed.update(self._frontends)
         if self._node:
             self._wanted.set()
 
@@ -119,18 +122,26 @@ class ConntrackCleaner:
                     retry = _MIN_REST_SECONDS
                     rest = min(max(_REST_FACTOR * seconds, _MIN_REST_SECONDS), _MAX_REST_SECONDS)
                 await asyncio.sleep(rest)
+        except asyncio.CancelledError:
+            # The next process could not tell whose flows these were, if they have no label.
+            if self._gone:
+                with suppress(OSError):
+                    await asyncio.wait_for(self._pass(), _LAST_PASS_SECONDS)
+            raise
         finally:
             self._stopped = True
 
     async def _pass(self) -> float:
         self._wanted.clear()
         protocols, self._protocols = self._protocols, set()
+        changed, self._changed = self._changed, set()
         gone, self._gone = self._gone, set()
         start = self._busy_since = time.monotonic()
         try:
-            deleted = await asyncio.to_thread(self._clean, protocols, gone)
-        except OSError:
+            deleted = await asyncio.to_thread(self._clean, protocols, changed, gone)
+        except (OSError, asyncio.CancelledError):
             self._protocols |= protocols
+            self._changed |= changed
             self._gone |= gone
             self._wanted.set()
             raise
@@ -141,20 +152,29 @@ class ConntrackCleaner:
         log.debug("deleted %d stale %s conntrack entries", deleted, self._family)
         return seconds
 
-    def _clean(self, protocols: set[Protocol], gone: set[Frontend]) -> int:
+    def _clean(self, protocols: set[Protocol], changed: set[Frontend], gone: set[Frontend]) -> int:
         local_ips, gone_ranges = LazyLocalIps(self._family), RangeIndex(gone)
+        bound_ports = cache(udp_sockets.bound_ports)
 
         def stale_among(flows: Iterable[Flow]) -> list[Flow]:
             assert self._node
             plans = StaleFlowFilter(
-                self._node, self._frontends, gone, local_ips, self._ranges, gone_ranges
+                node=self._node,
+                frontends=self._frontends,
+                changed=changed,
+                gone=gone,
+                local_ips=local_ips,
+                labelled=conntrack.is_labelled,
+                bound_ports=bound_ports,
+                ranges=self._ranges,
+                gone_ranges=gone_ranges,
             )
             return list(filter(plans.is_stale, flows))
 
         deleted = 0
-        # UDP first: a TCP client gives up by itself in the end.
-        for protocol in sorted(protocols, reverse=True):
-            flows = conntrack.flows(self._family, protocol, unanswered=protocol is Protocol.TCP)
+        # UDP goes first, because a client that cannot connect gives up by itself in the end.
+        for protocol in sorted(protocols, key=lambda each: (each is not Protocol.UDP, each)):
+            flows = conntrack.flows(self._family, protocol, unanswered=protocol is not Protocol.UDP)
             # Each turn takes one flow here and the rest of its batch below.
             for first in flows:
                 if self._stopped:
@@ -175,7 +195,7 @@ class ConntrackCleaner:
         return waited or self._syncs != syncs
 
     def _current(self, flows: Iterable[Flow]) -> Iterator[Flow]:
-        """A TCP handshake may have finished during the wait for a sync."""
+        """A handshake may have finished during the wait for a sync."""
         for flow in flows:
             if flow.destination.protocol is Protocol.UDP:
                 yield flow
@@ -183,7 +203,6 @@ class ConntrackCleaner:
                 yield current
 
 
-def _cleaned(service: ServicePlan | None) -> Iterator[FrontendPlan]:
+def _frontends(service: ServicePlan | None) -> Iterator[FrontendPlan]:
     for port in service.ports if service else ():
-        if port.protocol in CLEANED:
-            yield from port.frontends
+        yield from port.frontends

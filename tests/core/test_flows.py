@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 from msgspec.structs import replace
 
@@ -15,14 +17,22 @@ AT_NODE = frontend(HERE, 30053)
 ELSEWHERE = frontend("192.0.2.2", 30053)
 
 
-def stale(
-    destination, target, *plans, source=POD, answered=True, gone=(), node=NODE, local_ips=None
-):
+def judge(*plans, labelled=False, bound=(), **fields):
+    frontends = {plan.frontend: plan for plan in plans}
+    usual = {"node": NODE, "changed": frontends, "gone": (), "local_ips": {parse_ip(HERE)}}
+    return StaleFlowFilter(
+        frontends=frontends,
+        labelled=lambda _: labelled,
+        bound_ports=lambda: bound,
+        **usual | fields,
+    )
+
+
+def stale(destination, target, *plans, source=POD, source_port=4000, answered=True, **fields):
     """A target of None stands for a flow that was never translated."""
     target = target or Address(destination.ip, destination.port)
-    local_ips = {parse_ip(HERE)} if local_ips is None else local_ips
-    flows = StaleFlowFilter(node, {plan.frontend: plan for plan in plans}, gone, local_ips)
-    return flows.is_stale(Flow(parse_ip(source), destination, target, answered))
+    flow = Flow(parse_ip(source), source_port, destination, target, answered)
+    return judge(*plans, **fields).is_stale(flow)
 
 
 @pytest.mark.parametrize("answered", [True, False])
@@ -39,23 +49,48 @@ def test_udp_flow_is_stale_when_no_endpoint_is_left():
     assert stale(DNS, A, routed(DNS, Refusal.NO_ENDPOINTS))
 
 
-def test_only_unanswered_tcp_can_be_stale():
-    plan = routed(WEB, to(A))
-    assert stale(WEB, B, plan, answered=False)
-    assert not stale(WEB, A, plan, answered=False)
-    assert not stale(WEB, B, plan)
-    assert not stale(WEB, B, gone={WEB})
+@pytest.mark.parametrize("front", [WEB, frontend("10.96.0.12", 9, Protocol.SCTP)], ids=str)
+def test_a_connection_can_be_stale_only_while_unanswered(front):
+    plan = routed(front, to(A))
+    assert [e for e in (A, B, None) if stale(front, e, plan, answered=False)] == [B, None]
+    assert not any(stale(front, e, plan) for e in (A, B, None))
+    assert not stale(front, B, gone={front}, labelled=True)
 
 
-def test_sctp_is_never_stale():
-    front = frontend("10.96.0.12", 9, Protocol.SCTP)
-    assert not stale(front, B, routed(front, to(A)), answered=False)
+def test_udp_flow_that_another_server_answered_moves_when_the_service_can_take_it():
+    assert stale(DNS, None, routed(DNS, to(A)))
+    assert stale(AT_NODE, None, routed(NODE_PORT, to(A)))
+    assert not stale(DNS, None, routed(DNS, Refusal.NO_ENDPOINTS))
 
 
-@pytest.mark.parametrize("front", [DNS, WEB], ids=str)
-def test_untranslated_flow_is_stale_only_while_unanswered(front):
-    assert stale(front, None, routed(front, to(A)), answered=False)
-    assert not stale(front, None, routed(front, to(A)))
+def test_untranslated_udp_flow_under_unchanged_rules_stays_if_it_is_answered():
+    assert not stale(DNS, None, routed(DNS, to(A)), changed=())
+    assert stale(DNS, None, routed(DNS, to(A)), changed=(), answered=False)
+
+
+@pytest.mark.parametrize("front", [AT_NODE, NODE_PORT], ids=str)
+def test_udp_flow_from_a_frontend_is_stale_once_its_socket_has_closed(front):
+    from_there = partial(stale, frontend(OUTSIDE), None, source=HERE, source_port=front.port)
+    plan = routed(front, to(A))
+    assert from_there(plan)
+    assert not from_there(plan, bound={front.port})
+    assert not from_there(plan, local_ips=())
+    assert not from_there(plan, source_port=front.port + 1)
+    assert not from_there(routed(front, Refusal.NO_ENDPOINTS))
+
+
+@pytest.mark.parametrize("destination", [DNS, AT_NODE, ELSEWHERE], ids=str)
+def test_translated_flow_of_no_frontend_is_stale_only_with_our_label(destination):
+    assert stale(destination, A, labelled=True)
+    assert not stale(destination, A)
+    assert not stale(destination, None, labelled=True)
+
+
+def test_labelled_flow_to_a_node_ports_endpoint_stays_wherever_node_ports_are_served():
+    plan = routed(NODE_PORT, to(A))
+    assert [e for e in (A, B) if stale(ELSEWHERE, e, plan, labelled=True)] == [B]
+    node = replace(NODE, node_port_ranges=(Cidr.parse("203.0.113.0/24"),))
+    assert stale(ELSEWHERE, A, plan, labelled=True, node=node)
 
 
 def test_flow_to_a_frontend_that_is_its_own_endpoint_stays():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from kproxy.core.net import Family, Protocol, parse_ip
+from kproxy.core.plan import TRANSLATED_LABEL
 from kproxy.host import conntrack
 from tests.flow_plans import endpoint, frontend, open_socket, send, translate
 
@@ -46,6 +47,13 @@ def test_dump_reads_one_familys_flows(node, ip_family, vip, here):
     (flow,) = conntrack.flows(ip_family, UDP)
     assert (flow.destination, flow.target) == (frontend(vip), endpoint(here))
     assert (flow.source, flow.answered, flow.translated) == (parse_ip(here), False, True)
+
+
+def test_only_our_bit_in_the_default_zone_is_our_label(node):
+    for port, bit in ((5, TRANSLATED_LABEL), (6, TRANSLATED_LABEL - 1), (7, TRANSLATED_LABEL)):
+        node.run("nft", f"insert rule inet test nat udp dport {port} ct label set {bit}")
+    send(node, "10.96.0.10", 4, 5, 6, 7)
+    assert ports(filter(conntrack.is_labelled, conntrack.flows(V4, UDP))) == [5]
 
 
 @pytest.mark.parametrize("kernel_filters", [True, False])

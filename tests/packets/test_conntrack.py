@@ -1,11 +1,13 @@
 """Which existing flows move after a change, and which are left alone."""
 
 import re
+import select
+import socket
 
 import pytest
 
 from hack.testbed import raw, wait
-from hack.testbed.network import nth
+from hack.testbed.network import IPV4, nth
 from hack.testbed.objects import port
 from hack.testbed.probe import DROPPED, REFUSED, UNROUTED, Target
 from hack.testbed.services import Endpoint, draining, external_address, unready
@@ -20,6 +22,11 @@ def flow_to(cluster, client, target, pod):
     flow = cluster.flow(client, target)
     assert flow.outcome() == pod
     return flow
+
+
+def receive(flow):
+    assert select.select([flow.socket], [], [], wait.DEADLINE)[0]
+    flow.socket.recv(1)
 
 
 def wait_for_clean_up(cluster):
@@ -128,7 +135,8 @@ def test_a_udp_flow_ends_when_its_source_is_no_longer_admitted(cluster, family):
 
 
 @pytest.mark.parametrize(
-    "protocol", ["UDP", pytest.param("TCP", marks=pytest.mark.differs(ONLY_UDP))]
+    "protocol",
+    ["UDP", *(pytest.param(p, marks=pytest.mark.differs(ONLY_UDP)) for p in ("TCP", "SCTP"))],
 )
 def test_a_client_that_came_before_the_service_gets_through(cluster, family, protocol):
     target = Target(external_address(family), 80, protocol)
@@ -139,6 +147,56 @@ def test_a_client_that_came_before_the_service_gets_through(cluster, family, pro
     assert retry() == UNROUTED
     cluster.service("a1", protocol=protocol, externalIPs=[target.address])
     wait.eventually(retry, "a1")
+
+
+def test_a_udp_flow_that_a_host_daemon_answered_moves_to_the_service(cluster, family):
+    node = cluster.address("node-a")
+    flow = cluster.flow("outside", Target(node, 5353, "UDP"))
+    with cluster.network.node_a.socket(family.socket_family, socket.SOCK_DGRAM) as daemon:
+        daemon.bind((node, 5353))
+        daemon.settimeout(wait.DEADLINE)
+        flow.socket.send(b"?")
+        daemon.sendto(*daemon.recvfrom(1))
+        receive(flow)
+    cluster.service("a1", ports=[port(5353, "UDP")], externalIPs=[node])
+    wait.eventually(flow.outcome, "a1")
+
+
+@pytest.mark.differs("it looks only at a flow's destination")
+def test_a_udp_flow_that_a_host_daemon_began_moves_once_the_daemon_has_stopped(cluster, family):
+    node = cluster.address("node-a")
+    flow = cluster.flow("outside", Target(node, 5354, "UDP"))
+    with cluster.network.node_a.socket(family.socket_family, socket.SOCK_DGRAM) as daemon:
+        daemon.bind((node, 5354))
+        daemon.settimeout(wait.DEADLINE)
+        daemon.sendto(b"!", flow.source[:2])
+        receive(flow)
+        vpn = cluster.service("a1", ports=[port(5354, "UDP")], externalIPs=[node])
+        wait_for_clean_up(cluster)
+        flow.socket.send(b"?")
+        assert daemon.recv(1) == b"?"
+    vpn.set_endpoints("a2")
+    wait.eventually(flow.outcome, "a2")
+
+
+def test_a_udp_flow_stays_with_a_node_local_dns_cache(cluster, family):
+    dns = cluster.service("a1", ports=[port(8080, "UDP")])
+    node, address = cluster.network.node_a, dns.cluster_ip.address
+    version = "ip" if family is IPV4 else "ip6"
+    untracked = f"""table {version} cache {{
+        chain queries {{ type filter hook prerouting priority raw; {version} daddr {address} notrack
+        }}
+        chain answers {{ type filter hook output priority raw; {version} saddr {address} notrack
+        }}
+    }}"""
+    node.run("nft", "-f-", input=untracked)
+    cluster.defer(node.run, "nft", f"delete table {version} cache")
+    node.ip(f"address add {address} dev lo")
+    cluster.defer(node.ip, f"address del {address} dev lo")
+    flow = flow_to(cluster, "pod", dns.cluster_ip, "node-a")
+    dns.set_endpoints("b1")
+    wait_for_clean_up(cluster)
+    assert flow.outcome() == "node-a"
 
 
 @pytest.mark.differs(ONLY_UDP)

@@ -8,6 +8,7 @@ import pytest
 
 from hack.testbed.wait import until
 from kproxy.core.net import Family, Protocol
+from kproxy.core.plan import TRANSLATED_LABEL
 from kproxy.host import conntrack
 from kproxy.sync.conntrack_cleaner import ConntrackCleaner
 from tests.flow_plans import NODE, endpoint, frontend, port, routed, send, service, to, translate
@@ -42,6 +43,7 @@ async def running():
     yield cleaner, lambda: asyncio.wait_for(passes.get(), 30)
     assert not task.done()
     task.cancel()
+    await asyncio.wait([task])
 
 
 def test_start_keeps_valid_flows_and_deletes_those_stranded_meanwhile(node):
@@ -55,6 +57,32 @@ def test_start_keeps_valid_flows_and_deletes_those_stranded_meanwhile(node):
             assert tracked() == ["10.96.0.10:53/udp", "10.96.0.13:53/udp"]
             cleaner.synced(NODE, [(plan(A), None)])
             assert await next_pass() == 1
+
+    asyncio.run(scenario())
+
+
+def test_start_deletes_the_labelled_flows_of_frontends_that_it_never_knew(node):
+    async def scenario():
+        send(node, "10.96.0.12", 53)
+        node.run("nft", f"insert rule inet test nat ct label set {TRANSLATED_LABEL}")
+        send(node, "10.96.0.10", 53)
+        send(node, "10.96.0.11", 53)
+        async with running() as (cleaner, next_pass):
+            cleaner.synced(NODE, [(None, plan(A))])
+            assert await next_pass() == 1
+        assert tracked() == ["10.96.0.10:53/udp", "10.96.0.12:53/udp"]
+
+    asyncio.run(scenario())
+
+
+def test_stop_first_deletes_the_unlabelled_flows_of_frontends_that_have_gone(node):
+    async def scenario():
+        send(node, "10.96.0.10", 53)
+        async with running() as (cleaner, next_pass):
+            cleaner.synced(NODE, [(None, plan(A))])
+            assert await next_pass() == 0
+            cleaner.synced(NODE, [(plan(A), None)])
+        assert tracked() == []
 
     asyncio.run(scenario())
 
@@ -97,7 +125,7 @@ def test_passes_are_coalesced_and_dump_only_what_a_change_can_have_stranded(monk
             assert dumps == [Protocol.UDP, Protocol.TCP]
             cleaner.recheck_all()
             await next_pass()
-            assert dumps[2:] == [Protocol.UDP, Protocol.TCP]
+            assert dumps[2:] == [Protocol.UDP, Protocol.TCP, Protocol.SCTP]
 
     asyncio.run(scenario())
 
