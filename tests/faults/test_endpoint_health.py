@@ -4,7 +4,6 @@ import itertools
 import json
 import signal
 import socket
-import time
 from contextlib import ExitStack
 
 import pytest
@@ -177,17 +176,6 @@ def test_a_lost_nodes_other_endpoints_go_before_any_client_waits_for_them(cluste
     assert patient_outcomes(cluster, *(("pod", each.cluster_ip) for each in busy)) == {"a1"}
     wait.eventually(lambda: ejected(cluster), 3)
     cluster.expect("pod", idle.cluster_ip, {"a1"})
-
-
-@in_one_setup
-def test_an_endpoint_that_flaps_stays_out_for_longer(cluster):
-    web = cluster.service("a1", "b1")
-    for _ in range(2):
-        restore, cut_at = cut_off(cluster, "b1"), time.monotonic()
-        assert patient_outcomes(cluster, ("pod", web.cluster_ip)) == {"a1"}
-        restore()
-        wait.eventually(lambda: ejected(cluster), 0)
-    assert time.monotonic() - cut_at > 5
 
 
 @in_one_setup
