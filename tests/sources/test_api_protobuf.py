@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kproxy.core.objects import KINDS, EndpointSlice, Service
-from kproxy.sources.api.formats import protobuf, protobuf_objects
+from kproxy.sources.api.formats import protobuf
 from kproxy.sources.api.formats.base import Event, MalformedResponse, Undecodable
 from kproxy.sources.api.formats.protobuf import PROTOBUF
-from kproxy.sources.api.formats.protobuf_columns import Batch
 from tests.sources.test_api_decoding import cuts, damage, seeded, split
 
 
@@ -72,7 +71,7 @@ def read_watch(kind, chunks):
     return [e.object for chunk in chunks for e in decoder.feed(chunk) if isinstance(e, Event)]
 
 
-# With the mark that separates objects in a column, and bytes that are not UTF-8.
+# With bytes that are not UTF-8.
 texts = st.sampled_from(["", "a", "é" * 70, "\0", b"\xff"])
 flags, few = st.none() | st.booleans(), st.lists(texts, max_size=2)
 services = st.builds(
@@ -120,12 +119,9 @@ def test_damage_is_garbled_or_unusable_and_never_another_error(kind, listed, edi
             assert all(isinstance(obj, kind | Undecodable) for obj in read(kind, [body]))
 
 
-def test_objects_that_differ_in_their_optional_fields_are_still_parsed_together(monkeypatch):
-    batches = []
-    monkeypatch.setattr(protobuf_objects, "Batch", lambda *a: batches.append(a) or Batch(*a))
+def test_an_absent_field_has_its_default():
     items = [service("a"), service("b", {"k": "v"}, ["1", "2"], False, "Local"), service("c")]
     (_, b, c), _ = read_list(Service, [as_list(items)])
-    assert len(batches) == 1
     assert (b.metadata.annotations, b.spec.external_ips) == ({"k": "v"}, ("1", "2"))
     assert (b.spec.internal_traffic_policy, c.spec.internal_traffic_policy) == ("Local", "Cluster")
     assert [s.spec.allocate_load_balancer_node_ports for s in (b, c)] == [False, True]

@@ -64,14 +64,14 @@ class ListDecoder:
             if self._remaining:
                 self._remaining -= end - at
                 if number == _LIST_ITEMS:
-                    items.append(data[start:end])
+                    items.append(decode(self._kind, data[start:end]))
                 elif number == _LIST_METADATA:
                     self.resource_version = _list_version(data[start:end])
             at = end
         if self._needed > MAX_EVENT:
             raise MalformedResponse(f"a list with an item over {MAX_EVENT >> 20} MiB")
         del self._pending[:at]
-        return decode(self._kind, items)
+        return items
 
     def finish(self) -> Sequence[ApiObject | Undecodable]:
         if self._remaining != 0 or self._pending or not self.resource_version:
@@ -116,15 +116,15 @@ class WatchDecoder:
 
     def feed(self, chunk: bytes) -> Iterator[Event | Status]:
         self._pending += chunk
-        try:
-            parsed = [parse("WatchEvent", frame) for frame in self._frames()]
-            events = [(event.type, event.object.raw) for event in parsed]
-            messages = [_unwrap(raw) for event_type, raw in events if event_type != "ERROR"]
-        except DecodeError:
-            raise MalformedResponse("a frame that is not a watch event") from None
-        objects = iter(decode(self._kind, messages))  # together, which is quicker in a burst
-        for event_type, raw in events:
-            yield _status(raw) if event_type == "ERROR" else Event(event_type, next(objects))
+        for frame in self._frames():
+            try:
+                event = parse("WatchEvent", frame)
+                if event.type == "ERROR":
+                    yield _status(event.object.raw)
+                else:
+                    yield Event(event.type, decode(self._kind, _unwrap(event.object.raw)))
+            except DecodeError:
+                raise MalformedResponse("a frame that is not a watch event") from None
 
     def _frames(self) -> Iterator[bytes]:
         pending = self._pending
@@ -149,7 +149,7 @@ def _status(body: bytes) -> Status:
         status = parse("Status", _unwrap(body))
     except DecodeError:
         return Status(message=body.decode(errors="replace"))
-    causes = [StatusCause(reason) for reason in status.details.causes.names]
+    causes = [StatusCause(cause.reason) for cause in status.details.causes]
     details = StatusDetails(status.details.retry_after_seconds, causes)
     return Status(status.code, status.message, details)
 
