@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from contextlib import asynccontextmanager
 from itertools import pairwise
 
@@ -12,7 +13,7 @@ from prometheus_client import CollectorRegistry
 from kproxy.config.settings import ClientConnection
 from kproxy.core.objects import Key, Service, ServiceCIDR
 from kproxy.errors import KproxyError
-from kproxy.sources.api import client, events, flow_control, source
+from kproxy.sources.api import client, events, flow_control, source, transport
 from kproxy.sources.api import listing as api_listing
 from kproxy.sources.api.flow_control import MAX_RETRY_AFTER, Backoff, Retries
 from kproxy.sources.api.formats import json as json_format
@@ -118,6 +119,31 @@ async def test_a_version_at_which_every_watch_fails_is_left_by_a_list(fault):
         async with following(api) as sink:
             await until(lambda: "2" in versions(api, "watch"))
     assert sink.objects[Service].keys() == {"b"}
+
+
+@pytest.mark.parametrize(("ending", "lists"), [("hang", 2), ("cut", 1)])
+@asynchronous
+async def test_watches_that_hang_lead_to_a_list_but_idle_ones_that_are_cut_do_not(
+    ending, lists, monkeypatch
+):
+    timing = FAST._replace(http1_watch=(1, 1), grace=-0.7 if ending == "hang" else 60, recovery=0)
+    monkeypatch.setattr(source, "TIMING", timing)
+    async with MockApi() as api:
+        api.script("watch", "services", *[stream(then=ending)] * 3)
+        async with following(api):
+            await until(lambda: len(versions(api, "watch")) == 4)
+    assert len(versions(api, "list")) == lists
+
+
+@asynchronous
+async def test_a_body_that_is_read_late_arrives_whole():
+    body = random.randbytes(3 * transport.MAX_UNREAD)
+    async with MockApi() as api, connect(api) as connected:
+        api.script("list", "large", stream(body, then="end"))
+        async with connected.list("/large", {}) as answer:
+            for _ in range(20):
+                await connected.get("/other")
+            assert await answer.read(len(body) + 1) == body
 
 
 @pytest.mark.parametrize(

@@ -165,7 +165,6 @@ class Reflector:
             log.debug("no streaming list of %s: %s", self.resource.name, error)
 
     def _recovered(self) -> None:
-        self._failures = 0
         self._retries.recovered()
         self._outages.recovered(self.resource.name)
 
@@ -213,10 +212,20 @@ class Reflector:
             if time.monotonic() - opened_at < _SHORTEST_WATCH:
                 raise errors.malformed_response(self._client.server, "a watch that ended at once")
         except ApiError as error:
-            answered = opened_at is not None or error.status
-            if answered and error.status not in _ABOUT_THE_CLIENT and not self._must_list:
+            if not self._must_list and self._may_be_about_the_version(error, opened_at):
                 self._failures += 1
             raise
+        self._failures = 0
+
+    def _may_be_about_the_version(self, error: ApiError, opened_at: float | None) -> bool:
+        """Whether a watch from another resourceVersion might not have failed like this."""
+        if error.status:
+            return error.status not in _ABOUT_THE_CLIENT
+        if opened_at is None:
+            return False
+        # Load balancers routinely cut a watch that has been idle for a while.
+        was_cut = isinstance(error, Unreachable) and not isinstance(error, TimedOut)
+        return not (was_cut and time.monotonic() - opened_at > self._timing.recovery)
 
     async def _read_events(self, answer: Answer, silence: float, may_be_quiet: bool) -> None:
         def patience() -> float:
