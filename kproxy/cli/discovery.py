@@ -81,7 +81,7 @@ def _api_server(master: str) -> kubeconfig.Cluster:
 
 
 def _kubelet_kubeconfig() -> Path:
-    """The newest, because a distribution that the node ran before may have left its own."""
+    """Find kubelet's kubeconfig. The newest wins, as an earlier distribution may have left one."""
     written: dict[Path, float] = {}
     for path in KUBELET_KUBECONFIGS:
         with suppress(OSError):
@@ -93,9 +93,10 @@ def _kubelet_kubeconfig() -> Path:
 
 
 def _shares_conntrack_limit() -> bool:
-    """The kernel makes the limit read-only in every network namespace but the machine's own.
+    """Whether this node is a container, whose host owns nf_conntrack_max.
 
-    The file's mode says so even here, where all of /proc/sys is mounted read-only.
+    The kernel makes that file read-only in every network namespace but the machine's own. Its
+    mode shows this even in a pod, where all of /proc/sys is mounted read-only.
     """
     try:
         return not CONNTRACK_MAX.stat().st_mode & stat.S_IWUSR

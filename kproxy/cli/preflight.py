@@ -27,7 +27,7 @@ def run(inputs: Inputs) -> int:
     safe = all(finding.status in (Status.OK, Status.NOTE) for finding in findings)
     for note in inputs.settings_notes:
         terminal.note(note)
-    with suppress(BrokenPipeError):  # the status still counts
+    with suppress(BrokenPipeError):  # The exit status must not depend on the reader.
         if inputs.wants_json:
             terminal.print_json({"safe": safe, "findings": findings, "changes": changes})
         else:

@@ -1,4 +1,4 @@
-"""The addresses of this node's interfaces."""
+"""The addresses of this node's interfaces. Each read blocks, and raises `OSError` if it fails."""
 
 import asyncio
 import errno
@@ -18,12 +18,12 @@ _FAMILY_AT, _SCOPE_AT, _LINK_SCOPE = 16, 19, 253
 
 
 def local_ips(family: Family) -> frozenset[bytes]:
-    """The family's addresses on all interfaces. This blocks, and raises `OSError` if it fails.
+    """The family's addresses on all interfaces.
 
     The daemon needs it on most nodes, so it does without pyroute2 and its 13 MB.
     """
     number = family.socket_family
-    # A netfilter header is as long as the first half of this request's, and starts alike.
+    # `message` writes the family and three zeros, which are the first half of an ifaddrmsg.
     request = netlink.message(_GET_ADDRESSES, netlink.DUMP, number, bytes(_HEADER_SIZE // 2))
     with netlink.Socket(socket.NETLINK_ROUTE) as routes:
         for _ in range(_DUMP_ATTEMPTS):
@@ -36,7 +36,7 @@ def local_ips(family: Family) -> frozenset[bytes]:
 
 
 def bridge_ips() -> dict[str, list[bytes]]:
-    """The addresses of each Linux bridge, by name. It blocks and fails as `local_ips` does."""
+    """The addresses of each Linux bridge, by name."""
     entries = iproute.dump(lambda routes: routes.get_addr())
     return {
         link.get("IFLA_IFNAME"): [_ip(e) for e in entries if e["index"] == link["index"]]
@@ -46,18 +46,18 @@ def bridge_ips() -> dict[str, list[bytes]]:
 
 
 def interface_ips(name: str) -> frozenset[bytes]:
-    """One interface's addresses, if it exists. It blocks and fails as `local_ips` does."""
+    """One interface's addresses, if it exists."""
     indexes = iproute.dump(lambda routes: routes.link_lookup(ifname=name))
     return frozenset(_ip(e) for e in iproute.dump(lambda r: r.get_addr()) if e["index"] in indexes)
 
 
 def link_ips(index: int) -> set[bytes]:
-    """The addresses of the interface with this index. It blocks and fails as `local_ips` does."""
+    """The addresses of the interface with this index."""
     return set(map(_ip, iproute.dump(lambda routes: routes.get_addr(index=index))))
 
 
 def global_ips() -> list[bytes]:
-    """The addresses of global scope, by interface. It blocks and fails as `local_ips` does."""
+    """The addresses of global scope, by interface."""
     return [
         _ip(entry) for entry in iproute.dump(lambda routes: routes.get_addr()) if not entry["scope"]
     ]

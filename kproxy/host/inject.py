@@ -18,7 +18,7 @@ _SOURCE_MAC = bytes.fromhex("020000000001")
 
 
 def inject(packet: bytes, interface: int) -> None:
-    """A child process does it, so the link is removed even if this one is killed meanwhile."""
+    """Send the packet from a child process, which removes the link even if we are killed."""
     [link] = iproute.dump(lambda routes: routes.get_links(interface))
     mac = (
         bytes.fromhex(link.get("IFLA_ADDRESS", "").replace(":", ""))
@@ -35,7 +35,7 @@ def _send_and_exit(frame: bytes, interface: int) -> NoReturn:
     code = errno.EIO
     try:
         os.setsid()
-        iproute.dump(lambda routes: _send(routes, frame, interface))
+        iproute.request(lambda routes: _send(routes, frame, interface))
         code = 0
     except OSError as error:
         code = error.errno or code
@@ -43,8 +43,9 @@ def _send_and_exit(frame: bytes, interface: int) -> NoReturn:
         os._exit(code)
 
 
-def _send(routes: Any, frame: bytes, interface: int) -> tuple[()]:
-    # A veth, because loading the dummy module leaves a dummy0. With its peer down it stays silent.
+def _send(routes: Any, frame: bytes, interface: int) -> None:
+    # The link is a veth, because loading the dummy module would leave a dummy0 on the node.
+    # Its peer stays down, so it sends nothing of its own.
     name = f"kproxy{secrets.token_hex(4)}"
     routes.link("add", ifname=name, kind="veth", peer=f"{name}p")
     try:
@@ -64,4 +65,3 @@ def _send(routes: Any, frame: bytes, interface: int) -> tuple[()]:
             sender.sendto(frame, (name, int.from_bytes(frame[12:14])))
     finally:
         routes.link("del", ifname=name)
-    return ()

@@ -35,7 +35,7 @@ def request(function: Callable[[Any], _T]) -> _T:
 
 
 def dump(function: Callable[[Any], Iterable[Any]]) -> list[Any]:
-    """The messages that a `request` gives."""
+    """Make a `request` that returns messages, and list them."""
     # A dump fails if what it lists changes while it runs.
     for _ in range(_ATTEMPTS - 1):
         with suppress(OSError):

@@ -29,11 +29,13 @@ class Verdict(enum.IntEnum):
 
 
 class Packet(NamedTuple):
+    """A traced packet's headers and metadata."""
+
     source: Address
     destination: Address
     protocol: int
     is_reset: bool = False
-    # Its type and code.
+    # The type and code of an ICMP message.
     icmp: tuple[int, int] | None = None
     # Interface indexes, or 0.
     iif: int = 0
@@ -51,12 +53,12 @@ class Event(NamedTuple):
     # None at a chain's end.
     handle: int | None
     verdict: Verdict | None
-    # Only the first event under each base chain has it.
+    # The kernel sends the headers only with the first event under each base chain.
     packet: Packet | None
 
 
 class Listener:
-    """Hears of every traced packet in this network namespace, whoever asked for the trace."""
+    """Receives the events of every traced packet in this network namespace, not only ours."""
 
     def __init__(self) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER)

@@ -57,7 +57,7 @@ class Pinger:
         self._socket.close()
 
     def path_mtu(self) -> int:
-        """What the kernel believes now, after any "packet too big" from the path."""
+        """The kernel's current path MTU, which an ICMP "packet too big" lowers."""
         self._socket.connect(self._peer)
         return self._socket.getsockopt(self._icmp.level, self._icmp.mtu)
 
@@ -75,7 +75,7 @@ class Pinger:
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         deadline = time.monotonic() + seconds
-        # Past the deadline it only reads what has come, in case this process was held up.
+        # Queued replies are read even if this process was held up past the deadline.
         for _ in range(_MAX_READS):
             left = 0 if max(sizes) in answered else deadline - time.monotonic()
             if not poll.poll(1000 * max(left, 0)):

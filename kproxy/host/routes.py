@@ -1,4 +1,4 @@
-"""Questions about routes and links. They block, and raise `OSError` as `local_ips` does."""
+"""Questions about routes and links. Each function blocks, and raises `OSError` if it fails."""
 
 import socket
 from typing import NamedTuple
@@ -7,18 +7,20 @@ from kproxy.core.net import format_ip, parse_ip
 from kproxy.host import iproute
 
 _RTN_LOCAL = 2
-# Neighbour states in which its link-layer address is known.
+# The states in which a neighbour's link-layer address is known.
 _NUD_VALID = 0xDE
 
 
 class Route(NamedTuple):
+    """Where the kernel sends a packet. `interface` is an index."""
+
     interface: int
     gateway: bytes | None
     is_local: bool
 
 
 def route_to(ip: bytes, mark: int = 0) -> Route:
-    """As `ip route get`. The error for a missing or refusing route is the kernel's."""
+    """As `ip route get`. A missing, blackhole or prohibit route raises the kernel's errno."""
     marked = {"mark": mark} if mark else {}
     [route] = iproute.dump(lambda routes: routes.route("get", dst=format_ip(ip), **marked))
     gateway = route.get("RTA_GATEWAY")

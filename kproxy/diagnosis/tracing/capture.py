@@ -14,12 +14,12 @@ from kproxy.errors import KproxyError
 from kproxy.host import netlink, nftrace
 from kproxy.host.nftrace import Event, Packet, Verdict
 
-# A packet crosses a node at once, unless a program has it queued.
+# How long to wait for a packet's next event. It comes at once, unless a program queues the packet.
 _CROSSING_SECONDS = 0.2
 
 
-class Sighting(NamedTuple):
-    """An event, with the hook that the packet was in and its latest headers."""
+class TraceEntry(NamedTuple):
+    """A trace event, with the hook that the packet was in and the packet's latest headers."""
 
     event: Event
     hook: str
@@ -28,8 +28,8 @@ class Sighting(NamedTuple):
     packet: Packet
 
 
-class Journey(list[Sighting]):
-    """One packet's way through the node."""
+class PacketTrace(list[TraceEntry]):
+    """All the events of one packet, in order."""
 
     @property
     def dropped(self) -> bool:
@@ -44,8 +44,10 @@ class Journey(list[Sighting]):
 
 
 class Capture(NamedTuple):
-    request: Journey
-    answer: Journey
+    """The traces of a connection's first packet and of its answer. Either may be empty."""
+
+    request: PacketTrace
+    answer: PacketTrace
     send_error: OSError | None = None
 
 
@@ -55,10 +57,10 @@ def capture(
     start: Callable[[], object],
     *,
     wait: float,
-    patience: float,
+    answer_timeout: float,
 ) -> Capture:
-    """Call `start`, `wait` for a packet, and have `patience` for its answer. Both are seconds."""
-    request, answer, send_error = Journey(), Journey(), None
+    """Call `start`, then wait `wait` seconds for a packet and `answer_timeout` for its answer."""
+    request, answer, send_error = PacketTrace(), PacketTrace(), None
     try:
         with nftrace.Listener() as listener, table.installed(library, selectors) as name:
             try:
@@ -68,10 +70,10 @@ def capture(
                 send_error, wait = error, _CROSSING_SECONDS
             sorter = _Sorter(name, request, answer)
             deadline = time.monotonic() + wait
-            # What is already queued is read even if this process was held up past the deadline.
+            # Queued events are read even if this process was held up past the deadline.
             while True:
                 if sum(map(sorter.take, listener.events(deadline - time.monotonic()))):
-                    deadline = time.monotonic() + _more_to_come(request, answer, patience)
+                    deadline = time.monotonic() + _seconds_to_wait(request, answer, answer_timeout)
                 elif time.monotonic() >= deadline:
                     break
     except OSError as error:
@@ -80,37 +82,37 @@ def capture(
     return Capture(request, answer, send_error)
 
 
-def _more_to_come(request: Journey, answer: Journey, patience: float) -> float:
-    # A rule's rejection is sent before the rule itself is reported.
+def _seconds_to_wait(request: PacketTrace, answer: PacketTrace, answer_timeout: float) -> float:
+    # The kernel reports a reject's ICMP error before the rule, so an answer alone is not the end.
     if request.dropped or (request.completed and answer and (answer.dropped or answer.completed)):
         return 0
     queued = (answer or request)[-1].event.verdict is Verdict.QUEUE
-    return patience if queued or (request.completed and not answer) else _CROSSING_SECONDS
+    return answer_timeout if queued or (request.completed and not answer) else _CROSSING_SECONDS
 
 
 class _Sorter:
     """Tells our two packets' events from those of other traces."""
 
-    def __init__(self, name: str, request: Journey, answer: Journey) -> None:
+    def __init__(self, name: str, request: PacketTrace, answer: PacketTrace) -> None:
         self._name, self._request, self._answer = name, request, answer
-        self._by_id: dict[bytes, Journey] = {}
+        self._by_id: dict[bytes, PacketTrace] = {}
 
     def take(self, event: Event) -> bool:
-        """Add an event to its journey; say whether it has one."""
-        journey = self._journey(event)
-        packet = event.packet or (journey[-1].packet if journey else None)
-        if journey is None or packet is None:
+        """Add an event to its packet's trace; return whether the packet is one of ours."""
+        trace = self._trace_of(event)
+        packet = event.packet or (trace[-1].packet if trace else None)
+        if trace is None or packet is None:
             return False
-        self._by_id[event.id] = journey
-        hook, point = journey[-1].hook if journey else "", ""
+        self._by_id[event.id] = trace
+        hook, point = trace[-1].hook if trace else "", ""
         if event.table == self._name and "-" in event.chain:
             hook, point = event.chain.split("-")
-        elif event.table.startswith(table.PREFIX) and journey:
+        elif event.table.startswith(table.PREFIX) and trace:
             return True
-        journey.append(Sighting(event, hook, point, packet))
+        trace.append(TraceEntry(event, hook, point, packet))
         return True
 
-    def _journey(self, event: Event) -> Journey | None:
+    def _trace_of(self, event: Event) -> PacketTrace | None:
         request, answer = self._request, self._answer
         if event.table == self._name and event.chain == table.REQUEST and not request:
             return request
@@ -120,7 +122,7 @@ class _Sorter:
         if event.id in self._by_id:
             return self._by_id[event.id]
         # A packet gets a new ID when it is copied, or comes back in through loopback.
-        for journey in filter(None, (request, answer)):
-            if event.packet and event.packet[:2] == journey[-1].packet[:2]:
-                return journey
+        for trace in filter(None, (request, answer)):
+            if event.packet and event.packet[:2] == trace[-1].packet[:2]:
+                return trace
         return None

@@ -1,7 +1,7 @@
 """Finds the iptables-legacy rule that a packet met, by the rules' counters.
 
-That flavour traces only to the kernel's log, which a pod cannot read, and sending it elsewhere
-changes a setting that would outlast the command.
+iptables-legacy traces only to the kernel's log, which a pod cannot read. Sending its trace
+elsewhere would change a sysctl, and that change would outlast the command.
 """
 
 import re
@@ -36,7 +36,7 @@ class Counters:
         return [rule for rule, count in self._counts.items() if count > before.get(rule, 0)]
 
 
-def suspects(counted: list[Rule], hook: str, packet: Packet, *statements: str) -> list[Rule]:
+def candidates(counted: list[Rule], hook: str, packet: Packet, *statements: str) -> list[Rule]:
     """The rules with one of these words that the packet can have met in this hook.
 
     Other traffic moves counters too, so there may be several.

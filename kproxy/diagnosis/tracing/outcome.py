@@ -13,7 +13,7 @@ from kproxy.backends.nftables.library import Library
 from kproxy.core.net import Address, Family, Protocol, format_ip
 from kproxy.diagnosis import dns
 from kproxy.diagnosis.tracing import legacy, rules, table
-from kproxy.diagnosis.tracing.capture import Capture, Journey, Sighting
+from kproxy.diagnosis.tracing.capture import Capture, PacketTrace, TraceEntry
 from kproxy.diagnosis.tracing.rules import Rule
 from kproxy.host import routes
 from kproxy.host.nftrace import Packet, Verdict
@@ -29,20 +29,20 @@ _ICMP_ERRORS = {
 _ROUTE_ERRORS = {errno.EINVAL: "a blackhole route", errno.EACCES: "a prohibit route"}
 _TRANSLATING = ("dnat", "redirect", "netmap")
 _BYPASSING_NAT = ("notrack", "--notrack", "tproxy")
-_MEND_RULE = "Change that rule, or accept this traffic ahead of it in the same table."
+_CHANGE_RULE = "Change that rule, or accept this traffic ahead of it in the same table."
 
 
 class Result(enum.StrEnum):
     ANSWERED = "answered"
-    # It has left for an endpoint that need not answer.
+    # The packet has left for an endpoint that need not answer.
     SENT = "sent"
-    # On this node.
+    # This node stopped or diverted the packet.
     DROPPED = "dropped"
     REJECTED = "rejected"
     STOLEN = "stolen"
     UNTRANSLATED = "untranslated"
     UNROUTABLE = "unroutable"
-    # Beyond its rules.
+    # This node's rules are not at fault.
     REFUSED = "refused"
     UNANSWERED = "unanswered"
     UNSEEN = "unseen"
@@ -57,7 +57,7 @@ class Result(enum.StrEnum):
 
 
 class Step(Struct, frozen=True, rename="camel"):
-    """A hook that a packet went through, as it was at the end."""
+    """A hook that a packet went through, with the packet's headers at the end of that hook."""
 
     # "request" or "answer".
     packet: str
@@ -66,11 +66,13 @@ class Step(Struct, frozen=True, rename="camel"):
     destination: str
     in_interface: str
     out_interface: str
-    # The nftables and iptables-nft rules that gave a verdict, but for kproxy's that accept.
+    # The nftables and iptables-nft rules that gave a verdict. Of kproxy's, only those that drop.
     rules: list[Rule]
 
 
 class Outcome(Struct, frozen=True, rename="camel"):
+    """What became of a packet, why, and what the user can do about it."""
+
     result: Result
     cause: str
     next_step: str = ""
@@ -79,7 +81,7 @@ class Outcome(Struct, frozen=True, rename="camel"):
 
 
 class Reader:
-    """Reads a capture that has a request. `endpoints` are where the plan may send it."""
+    """Interprets a capture that has a request. `endpoints` are the Service's, from the plan."""
 
     def __init__(
         self,
@@ -94,12 +96,12 @@ class Reader:
         self._named: dict[object, Rule] = {}
 
     def steps(self) -> Iterator[Step]:
-        for name, journey in (("request", self._request), ("answer", self._answer)):
-            hooks: dict[str, list[Sighting]] = {}
-            for sighting in journey[1:]:
-                hooks.setdefault(sighting.hook, []).append(sighting)
-            for hook, sightings in hooks.items():
-                packet = sightings[-1].packet
+        for name, trace in (("request", self._request), ("answer", self._answer)):
+            hooks: dict[str, list[TraceEntry]] = {}
+            for entry in trace[1:]:
+                hooks.setdefault(entry.hook, []).append(entry)
+            for hook, entries in hooks.items():
+                packet = entries[-1].packet
                 yield Step(
                     name,
                     hook,
@@ -107,19 +109,20 @@ class Reader:
                     str(packet.destination),
                     routes.link_name(packet.iif),
                     routes.link_name(packet.oif),
-                    [self._rule(each) for each in sightings if _decides(each)],
+                    [self._rule(each) for each in entries if _gives_verdict(each)],
                 )
 
     def outcome(self) -> Outcome:
         request, answer = self._request, self._answer
         asked, target = request[0].packet.destination, request[-1].packet.destination
-        if thieves := self._thieves():
-            cause = f"sent to {target}, before kproxy's rules saw it, by {_either(thieves)}"
+        if others := self._others_dnat():
+            cause = f"sent to {target}, before kproxy's rules saw it, by {_either(others)}"
             advice = "Remove that rule, or move it behind kproxy's. A hostPort makes such rules."
-            return Outcome(Result.STOLEN, cause, advice, thieves)
+            return Outcome(Result.STOLEN, cause, advice, others)
         if not request.completed:
             return self._lost(request, "")
-        if request.dropped and asked != target:  # by the trace itself, at the very end
+        if request.dropped and asked != target:
+            # The trace's own table drops a packet with a made-up source, after every other chain.
             return Outcome(Result.SENT, f"it was about to leave for {target}")
         if asked == target and not (answer and _is_acceptance(answer[0].packet)):
             return self._untranslated()
@@ -131,43 +134,44 @@ class Reader:
             return self._lost(answer, f"{target} answered, but the answer was ")
         return Outcome(Result.ANSWERED, f"{target} answered")
 
-    def _rule(self, sighting: Sighting) -> Rule:
-        key = sighting.event[1:5]
+    def _rule(self, entry: TraceEntry) -> Rule:
+        key = entry.event[1:5]
         if key not in self._named:
-            self._named[key] = rules.rule_of(self._library, sighting.event)
+            self._named[key] = rules.rule_of(self._library, entry.event)
         return self._named[key]
 
-    def _matched(self, sightings: list[Sighting], *statements: str) -> list[Rule]:
+    def _matched(self, entries: list[TraceEntry], *statements: str) -> list[Rule]:
         """Another program's last nftables or iptables-nft rule with one of these statements."""
-        met = (self._rule(each) for each in reversed(sightings) if _is_others_rule(each))
+        met = (self._rule(each) for each in reversed(entries) if _is_others_rule(each))
         return list(islice((rule for rule in met if rule.has(*statements)), 1))
 
-    def _suspects(self, last: Sighting, *statements: str) -> list[Rule]:
-        return legacy.suspects(self._counted(), last.hook, last.packet, *statements)
+    def _legacy_matched(self, last: TraceEntry, *statements: str) -> list[Rule]:
+        """The iptables-legacy rules with one of these statements that may have matched."""
+        return legacy.candidates(self._counted(), last.hook, last.packet, *statements)
 
-    def _thieves(self) -> list[Rule]:
+    def _others_dnat(self) -> list[Rule]:
         """Another program's rules that translated the destination."""
         for index, (before, after) in enumerate(pairwise(self._request), 1):
             if before.packet.destination != after.packet.destination:
                 ending = [e for e in self._request[:index] if e.event.verdict is Verdict.ACCEPT]
                 found = self._matched(ending, *_TRANSLATING)
                 if not found and after.packet.destination not in self._endpoints:
-                    found = self._suspects(before, *_TRANSLATING)
+                    found = self._legacy_matched(before, *_TRANSLATING)
                 return [] if any(rule.is_ours for rule in found) else found
         return []
 
-    def _lost(self, journey: Journey, subject: str) -> Outcome:
+    def _lost(self, trace: PacketTrace, subject: str) -> Outcome:
         """Why a packet did not get through the node."""
-        last = journey[-1]
+        last = trace[-1]
         if last.point == table.END:
             cause, advice = _unrouted(last.packet)
             return Outcome(Result.UNROUTABLE, f"{subject}not passed on: {cause}", advice)
         if last.event.verdict in (Verdict.DROP, Verdict.STOLEN, Verdict.QUEUE):
             found = [self._rule(last)]
         else:
-            found = self._suspects(last, "drop", "reject", "nfqueue")
+            found = self._legacy_matched(last, "drop", "reject", "nfqueue")
         if not found:
-            cause, advice = _vanished(journey)
+            cause, advice = _dropped_by_no_rule(trace)
             return Outcome(Result.DROPPED, f"{subject}dropped {cause}", advice)
         if last.event.verdict is Verdict.QUEUE or all(r.has("queue", "nfqueue") for r in found):
             cause = f"{subject}queued for a program that did not pass it on, by {_either(found)}"
@@ -176,13 +180,13 @@ class Reader:
         result = Result.REJECTED if all(rule.has("reject") for rule in found) else Result.DROPPED
         if last.event.verdict is Verdict.STOLEN:
             result = Result.STOLEN
-        return Outcome(result, f"{subject}{result} by {_either(found)}", _MEND_RULE, found)
+        return Outcome(result, f"{subject}{result} by {_either(found)}", _CHANGE_RULE, found)
 
     def _untranslated(self) -> Outcome:
         first_hook = self._request[1].hook
-        entry = [each for each in self._request if each.hook == first_hook]
-        if found := self._matched(entry, *_BYPASSING_NAT) or self._suspects(
-            entry[-1], *_BYPASSING_NAT
+        entries = [each for each in self._request if each.hook == first_hook]
+        if found := self._matched(entries, *_BYPASSING_NAT) or self._legacy_matched(
+            entries[-1], *_BYPASSING_NAT
         ):
             cause = f"kept from NAT, and so from every endpoint, by {_either(found)}"
             return Outcome(Result.UNTRANSLATED, cause, "Exempt Services from that rule.", found)
@@ -195,7 +199,7 @@ class Reader:
         link = routes.link_name(packet.oif)
         went = f"left by {link} for {target}" if link else f"was delivered to {target} on this node"
         hop = target.ip
-        with suppress(OSError):  # Only a policy rule may have a route to it.
+        with suppress(OSError):  # Only policy routing may know a route to the endpoint.
             hop = routes.route_to(hop, packet.mark).gateway or hop
         if link and routes.neighbours().get(hop) is False:
             cause = f"it was to leave for {target}, but {format_ip(hop)} is not found on {link}"
@@ -225,15 +229,15 @@ class Reader:
         return Outcome(Result.REFUSED, cause, f"Check the routes and the firewall at {sender}.")
 
 
-def _is_others_rule(sighting: Sighting) -> bool:
-    event = sighting.event
+def _is_others_rule(entry: TraceEntry) -> bool:
+    event = entry.event
     is_ours = event.table.startswith(table.PREFIX) or rules.is_ours(event.table, event.chain)
     return event.handle is not None and not is_ours
 
 
-def _decides(sighting: Sighting) -> bool:
-    verdict = None if sighting.point else sighting.event.verdict
-    return verdict is Verdict.DROP or (verdict is not None and _is_others_rule(sighting))
+def _gives_verdict(entry: TraceEntry) -> bool:
+    verdict = None if entry.point else entry.event.verdict
+    return verdict is Verdict.DROP or (verdict is not None and _is_others_rule(entry))
 
 
 def _is_acceptance(packet: Packet) -> bool:
@@ -244,11 +248,11 @@ def _either(found: list[Rule]) -> str:
     return " or ".join(map(str, found[:3])) + (" or others" if found[3:] else "")
 
 
-def _vanished(journey: Journey) -> tuple[str, str]:
+def _dropped_by_no_rule(trace: PacketTrace) -> tuple[str, str]:
     """The cause and the next step, for a packet that no rule has dropped."""
-    _, hook, point, _ = next(each for each in reversed(journey) if each.point)
+    _, hook, point, _ = next(each for each in reversed(trace) if each.point)
     used, limit = conntrack_usage() or (0, 0)
-    # Entries expire between the drop and this reading.
+    # The table may no longer be quite full, as entries expire between the drop and this reading.
     if point == table.START and hook in ("prerouting", "output") and 0 < 0.95 * limit <= used:
         cause = f"by conntrack, whose table is full: {used} of {limit} entries"
         return cause, "Raise --conntrack-max-per-core. `kproxy connections` shows who fills it."

@@ -15,12 +15,14 @@ _POD_LINKS = ("veth", "netkit", "bridge", "openvswitch")
 
 
 class Pod(NamedTuple):
+    """A pod's addresses and its node."""
+
     ips: list[bytes]
     node_name: str
 
 
 def is_local_pod(view: View, ip: bytes) -> bool:
-    """Whether it is in this node's pod range, or at the end of a link such as pods have."""
+    """Whether the address is in this node's pod range, or directly behind a veth or a bridge."""
     try:
         route = routes.route_to(ip)
     except OSError:
@@ -37,7 +39,7 @@ def is_local_pod(view: View, ip: bytes) -> bool:
 def local_pods(view: View, family: Family) -> Iterator[bytes]:
     """Endpoints on this node, and then the pods among its neighbours.
 
-    The system's come first, as they are the least likely to have a NetworkPolicy.
+    Those of kube-system come first, as they are the least likely to have a NetworkPolicy.
     """
     slices = view.families[family].slices
     endpoints = (

@@ -18,7 +18,7 @@ from kproxy.host.nftrace import Event
 FAMILY_NAMES = {1: "inet", 2: "ip", 5: "netdev", 7: "bridge", 10: "ip6"}
 _IP_FAMILIES = {number: family for family, number in netlink.NFPROTO.items()}
 _IPTABLES_TABLES = ("raw", "mangle", "nat", "filter", "security")
-# Any other name could be read as more commands.
+# Only such names are passed to nft, which could read any other as further commands.
 _PLAIN_NAME = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"|--comment \S+')
 
@@ -58,7 +58,7 @@ def unquoted(text: str) -> str:
 
 
 def is_iptables(nfproto: int, table: str) -> bool:
-    """Anyone may call a table `filter`, but only iptables has these chains in it."""
+    """Whether a table is iptables-nft's: it has one of iptables' names and a built-in chain."""
     return (
         nfproto in _IP_FAMILIES
         and table in _IPTABLES_TABLES

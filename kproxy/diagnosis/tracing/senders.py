@@ -24,6 +24,8 @@ _HOP_LIMIT = 64
 
 
 class Sender(NamedTuple):
+    """A packet that is ready to send, and the selector that matches it."""
+
     selector: Selector
     # Raises `OSError` if the kernel will not send.
     send: Callable[[], object]
@@ -31,7 +33,7 @@ class Sender(NamedTuple):
 
 @contextmanager
 def from_node(frontend: Frontend) -> Iterator[Sender]:
-    """An ordinary socket."""
+    """Connect from an ordinary socket of this node."""
     family, is_tcp = Family.of(frontend.ip), frontend.protocol is Protocol.TCP
     kind = socket.SOCK_STREAM if is_tcp else socket.SOCK_DGRAM
     with socket.socket(family.socket_family, kind) as client:
@@ -68,7 +70,7 @@ def _payload(frontend: Frontend) -> bytes:
 def _packet(source: bytes, port: int, frontend: Frontend) -> bytes:
     """A TCP SYN or a UDP datagram."""
     addresses, protocol = source + frontend.ip, frontend.protocol
-    # What lies before and behind the checksum.
+    # `head` and `tail` are the transport bytes before and after the checksum field.
     head = struct.pack("!HH", port, frontend.port)
     if protocol is Protocol.TCP:
         head, tail = head + struct.pack("!I4xHH", random.getrandbits(32), _SYN, 0xFFFF), bytes(2)

@@ -26,7 +26,7 @@ _ENTRY_HOOKS = ("prerouting", "output")
 _HOOKS = (*_ENTRY_HOOKS, "input", "forward", "postrouting")
 # Before any usual chain, just after conntrack, and after any usual chain.
 _PRIORITIES = {START: -100_000, TRACKED: -199, END: 100_000}
-# A node sends one when a packet leaves by the link that it came in by. It is no answer.
+# A node sends an ICMP redirect when a packet leaves by the link it came in by. That is no answer.
 _REDIRECT = {Family.IPV4: "icmp type redirect", Family.IPV6: "icmpv6 type nd-redirect"}
 _ONCE = "limit rate 1/day burst 1 packets"
 
@@ -38,7 +38,7 @@ class Selector(NamedTuple):
     frontends: Sequence[Frontend]
     source: bytes | None = None
     source_port: int = 0
-    # Drop it, and any answer, once it has passed every other chain. Its source is made up.
+    # For a made-up source address: drop the packet, and any answer, after every other chain.
     contained: bool = False
 
 
@@ -92,7 +92,7 @@ def _untracked_rules(selector: Selector) -> Iterator[str]:
             rule += " tcp flags & (syn | ack) == syn"
         yield f"{rule} jump {REQUEST}"
         if address:
-            # Such as the answer of a node-local DNS cache, which bypasses conntrack.
+            # This rule finds an answer that bypasses conntrack, as a node-local DNS cache's does.
             server = f"{ip} saddr {address} {protocol} sport {port}"
             yield f"{server} {ip} daddr . {protocol} dport @client jump {ANSWER}"
 

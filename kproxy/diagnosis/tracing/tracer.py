@@ -22,16 +22,18 @@ Frontends = Sequence[tuple[PortView, FrontendPlan]]
 
 
 class Trace(NamedTuple):
+    """The result of tracing one connection."""
+
     outcome: Outcome
-    # Lazy, as listing a rule is dear.
+    # The steps are computed on demand, because listing a rule's text is slow.
     steps: Iterable[Step]
 
 
 class Tracer:
-    """`patience` is how many seconds an endpoint has to answer."""
+    """Traces connections to Services. An endpoint has `answer_timeout` seconds to answer."""
 
-    def __init__(self, node_ips: Container[bytes], patience: float) -> None:
-        self._library, self._node_ips, self._patience = Library(), node_ips, patience
+    def __init__(self, node_ips: Container[bytes], answer_timeout: float) -> None:
+        self._library, self._node_ips, self._patience = Library(), node_ips, answer_timeout
         self._counters = {family: legacy.Counters(family) for family in Family}
 
     def send(
@@ -43,7 +45,7 @@ class Tracer:
         *,
         contained: bool = False,
     ) -> Trace:
-        """Trace a new TCP or UDP connection of a client's, or of the node's own."""
+        """Trace a new TCP or UDP connection from `client`, or from the node if that is None."""
         sender = (
             senders.on_behalf_of(client, to, contained=contained)
             if client
@@ -51,7 +53,11 @@ class Tracer:
         )
         with sender as (selector, send):
             captured = capture(
-                self._library, [selector], send, wait=_ARRIVAL_SECONDS, patience=self._patience
+                self._library,
+                [selector],
+                send,
+                wait=_ARRIVAL_SECONDS,
+                answer_timeout=self._patience,
             )
         if captured.request:
             return self._read(captured, [(port, plan)])
@@ -80,7 +86,9 @@ class Tracer:
         for port, plan in frontends:
             by_family.setdefault(port.node.family, []).append(plan.frontend)
         selectors = [Selector(family, own, source) for family, own in by_family.items()]
-        captured = capture(self._library, selectors, ready, wait=seconds, patience=self._patience)
+        captured = capture(
+            self._library, selectors, ready, wait=seconds, answer_timeout=self._patience
+        )
         if captured.request:
             return self._read(captured, frontends)
         client = f" from {format_ip(source)}" if source else ""
