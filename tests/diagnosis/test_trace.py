@@ -6,9 +6,12 @@ import sys
 
 import pytest
 
-from hack.testbed import objects, releases, wait
+from hack.testbed import objects, releases, rules, wait
+from hack.testbed.neighbours import add_rule
 from hack.testbed.network import IPV4, IPV6
+from hack.testbed.proxy import Implementation, Proxy
 from kproxy.backends.nftables.library import Library
+from kproxy.cli import trace as trace_command
 from kproxy.core.net import Family, Protocol, parse_ip
 from kproxy.core.plan import Frontend
 from kproxy.diagnosis.tracing import table
@@ -42,6 +45,54 @@ def test_in_every_mode_kproxys_rules_are_told_from_those_of_others(cluster, trac
     report = trace(empty.name)
     assert report["result"] == "rejected"
     assert report["cause"].startswith(f"default/{empty.name}:80 has no endpoints")
+
+
+@pytest.mark.setups("unset", "iptables-nft", "iptables-legacy")
+@pytest.mark.parametrize("target", ["ACCEPT", "RETURN"])
+def test_a_nat_rule_that_exempts_an_address_is_named(cluster, trace, monkeypatch, target):
+    monkeypatch.setattr(trace_command, "_PATIENCE_SECONDS", 0.02)
+    with cluster.batch():
+        web, other = cluster.service("b1"), cluster.service("b1")
+    exempt = f"-d {web.cluster_ip.address}/32 -j {target}"
+
+    def expect(chain, *client):
+        report = trace(web.name, *client)
+        assert report["result"] == "untranslated"
+        assert [(r["table"], r["chain"], r["text"]) for r in report["rules"]] == [
+            ("nat", chain, exempt)
+        ]
+
+    for chain, client in (("PREROUTING", ["--from=10.244.1.10"]), ("OUTPUT", [])):
+        add_rule(cluster, f"-t nat -I {chain} {exempt}")
+        expect(chain, *client)
+        assert trace(other.name, *client)["cause"] == "10.244.2.11:8080 answered"
+    # The rule is still the cause where the untranslated packet then finds no route.
+    cluster.proxy.node.ip(f"route add blackhole {web.cluster_ip.address}")
+    cluster.defer(cluster.proxy.node.ip, f"route del blackhole {web.cluster_ip.address}")
+    expect("PREROUTING", "--from=10.244.1.10")
+
+
+@pytest.mark.setups("unset", "nftables", "iptables-legacy")
+@pytest.mark.usefixtures("fit_for_kube_proxy")
+def test_where_kproxy_has_yielded_the_rules_are_said_to_be_kube_proxys(
+    cluster, setup, trace, tmp_path
+):
+    with cluster.batch():
+        web, empty = cluster.service("b1"), cluster.service()
+    ours, pod = cluster.proxy, "--from=10.244.1.10"
+    theirs = Proxy(ours.node, Implementation.KUBE_PROXY, setup, tmp_path, ours.source)
+    theirs.env = ours.env
+    theirs.start()
+    cluster.defer(wait.until, lambda: rules.in_force(ours), "kproxy to take over again")
+    cluster.defer(ours.restart)
+    cluster.defer(theirs.process.kill)
+    wait.eventually(lambda: rules.in_force(ours), False)
+
+    served = "10.244.2.11:8080 answered; kube-proxy's rules serve this node, not kproxy's"
+    wait.eventually(lambda: trace(web.name, pod)["cause"], served)
+    assert trace(web.name)["cause"] == served
+    wait.eventually(lambda: "kube-proxy" in trace(empty.name, pod)["nextStep"], True)
+    assert trace(empty.name, pod)["result"] == "rejected"
 
 
 @nftables_only

@@ -2,13 +2,17 @@
 
 import enum
 import errno
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import islice, pairwise
 
 from msgspec import Struct
 
+from kproxy.backends import kube_proxy
+from kproxy.backends.iptables import shared_chains
+from kproxy.backends.iptables.saved import BUILT_IN
+from kproxy.backends.nftables.layout import TABLE
 from kproxy.backends.nftables.library import Library
 from kproxy.core.net import Address, Family, Protocol, format_ip
 from kproxy.diagnosis import dns
@@ -29,6 +33,8 @@ _ICMP_ERRORS = {
 _ROUTE_ERRORS = {errno.EINVAL: "a blackhole route", errno.EACCES: "a prohibit route"}
 _TRANSLATING = ("dnat", "redirect", "netmap")
 _BYPASSING_NAT = ("notrack", "--notrack", "tproxy")
+# A packet that is seen in one of these tables and chains has reached the proxy's destination NAT.
+_PROXY_NAT = {("nat", shared_chains.SERVICES), (TABLE, "serve"), (kube_proxy.NFT_TABLE, "services")}
 _CHANGE_RULE = "Change that rule, or accept this traffic ahead of it in the same table."
 
 
@@ -88,7 +94,7 @@ class Reader:
         library: Library,
         capture: Capture,
         counters: legacy.Counters,
-        endpoints: Container[Address],
+        endpoints: Collection[Address],
     ) -> None:
         self._library, self._endpoints = library, endpoints
         self._counted = cache(counters.advance)
@@ -120,12 +126,19 @@ class Reader:
             advice = "Remove that rule, or move it behind kproxy's. A hostPort makes such rules."
             return Outcome(Result.STOLEN, cause, advice, others)
         if not request.completed:
-            return self._lost(request, "")
+            lost = self._lost(request, "")
+            # A ClusterIP that is exempt from NAT may then have no route, or meet iptables mode's
+            # reject for unknown ports. The exemption is the cause of both.
+            by_us = lost.result is Result.REJECTED and all(rule.is_ours for rule in lost.rules)
+            if asked == target and self._endpoints and (by_us or lost.result is Result.UNROUTABLE):
+                return self._exempted() or lost
+            return lost
         if request.dropped and asked != target:
             # The trace's own table drops a packet with a made-up source, after every other chain.
             return Outcome(Result.SENT, f"it was about to leave for {target}")
         if asked == target and not (answer and _is_acceptance(answer[0].packet)):
-            return self._untranslated()
+            cause = "no rule sent it to an endpoint"
+            return self._exempted() or Outcome(Result.UNTRANSLATED, cause, "Run `kproxy doctor`.")
         if not answer:
             return self._unanswered()
         if not _is_acceptance(answer[0].packet):
@@ -150,14 +163,14 @@ class Reader:
         return legacy.candidates(self._counted(), last.hook, last.packet, *statements)
 
     def _others_dnat(self) -> list[Rule]:
-        """Another program's rules that translated the destination."""
+        """The rules that translated the destination, unless they are kproxy's or kube-proxy's."""
         for index, (before, after) in enumerate(pairwise(self._request), 1):
             if before.packet.destination != after.packet.destination:
                 ending = [e for e in self._request[:index] if e.event.verdict is Verdict.ACCEPT]
                 found = self._matched(ending, *_TRANSLATING)
                 if not found and after.packet.destination not in self._endpoints:
                     found = self._legacy_matched(before, *_TRANSLATING)
-                return [] if any(rule.is_ours for rule in found) else found
+                return [] if any(r.is_ours or r.is_kube_proxys for r in found) else found
         return []
 
     def _lost(self, trace: PacketTrace, subject: str) -> Outcome:
@@ -182,16 +195,19 @@ class Reader:
             result = Result.STOLEN
         return Outcome(result, f"{subject}{result} by {_either(found)}", _CHANGE_RULE, found)
 
-    def _untranslated(self) -> Outcome:
-        first_hook = self._request[1].hook
-        entries = [each for each in self._request if each.hook == first_hook]
-        if found := self._matched(entries, *_BYPASSING_NAT) or self._legacy_matched(
-            entries[-1], *_BYPASSING_NAT
-        ):
-            cause = f"kept from NAT, and so from every endpoint, by {_either(found)}"
-            return Outcome(Result.UNTRANSLATED, cause, "Exempt Services from that rule.", found)
-        advice = "Run `kproxy doctor`, and look for a rule that accepts it ahead of kproxy's."
-        return Outcome(Result.UNTRANSLATED, "no rule sent it to an endpoint", advice)
+    def _exempted(self) -> Outcome | None:
+        """Name another program's rule that kept an untranslated request from the proxy's NAT."""
+        entries = [each for each in self._request if each.hook == self._request[1].hook]
+        found = self._matched(entries, *_BYPASSING_NAT)
+        found = found or self._legacy_matched(entries[-1], *_BYPASSING_NAT)
+        if not found and _PROXY_NAT.isdisjoint((e.event.table, e.event.chain) for e in entries):
+            met = [self._rule(e) for e in entries if e.event.table == "nat" and _is_others_rule(e)]
+            met += self._legacy_matched(entries[-1], "accept", "return")
+            found = list(filter(_ends_nat, met))
+        if not found:
+            return None
+        cause = f"kept from NAT, and so from every endpoint, by {_either(found)}"
+        return Outcome(Result.UNTRANSLATED, cause, "Exempt Services from that rule.", found)
 
     def _unanswered(self) -> Outcome:
         packet = self._request[-1].packet
@@ -238,6 +254,12 @@ def _is_others_rule(entry: TraceEntry) -> bool:
 def _gives_verdict(entry: TraceEntry) -> bool:
     verdict = None if entry.point else entry.event.verdict
     return verdict is Verdict.DROP or (verdict is not None and _is_others_rule(entry))
+
+
+def _ends_nat(rule: Rule) -> bool:
+    """Whether another program's rule takes a packet out of iptables' nat table untranslated."""
+    ends = rule.has("accept") or (rule.has("return") and rule.chain in BUILT_IN)
+    return ends and rule.table == "nat" and not rule.is_ours
 
 
 def _is_acceptance(packet: Packet) -> bool:

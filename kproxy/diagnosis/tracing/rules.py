@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from kproxy.backends import kube_proxy
 from kproxy.backends.base import SyncError
 from kproxy.backends.iptables import layout as iptables_layout
 from kproxy.backends.iptables.programs import Programs
@@ -43,6 +44,10 @@ class Rule(Struct, frozen=True):
     @property
     def is_ours(self) -> bool:
         return is_ours(self.table.split()[-1], self.chain)
+
+    @property
+    def is_kube_proxys(self) -> bool:
+        return self.table.split()[-1] == kube_proxy.NFT_TABLE or kube_proxy.owns_chain(self.chain)
 
     def has(self, *statements: str) -> bool:
         """Whether it has one of these words, in either case, outside its comment."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from kproxy.backends import kube_proxy
 from kproxy.backends.nftables.library import Library
 from kproxy.core.net import Family, Protocol, format_ip
 from kproxy.core.plan import Frontend, FrontendPlan, Refusal
@@ -100,12 +101,14 @@ class Tracer:
         return Trace(Outcome(Result.UNSEEN, cause, advice), [])
 
     def _read(self, captured: Capture, frontends: Frontends) -> Trace:
-        counters = self._counters[Family.of(captured.request[0].packet.source.ip)]
+        family = Family.of(captured.request[0].packet.source.ip)
         endpoints = {a for _, plan in frontends for pool in plan.pools for a in pool.endpoints}
-        reader = Reader(self._library, captured, counters, endpoints)
+        reader = Reader(self._library, captured, self._counters[family], endpoints)
         outcome = reader.outcome()
         if outcome.rules and all(rule.is_ours for rule in outcome.rules):
             outcome = self._as_planned(outcome, captured.request[0].packet, frontends)
+        elif kube_proxy.has_synced(family):
+            outcome = _under_kube_proxy(outcome)
         return Trace(outcome, reader.steps())
 
     def _as_planned(self, outcome: Outcome, packet: Packet, frontends: Frontends) -> Outcome:
@@ -125,3 +128,12 @@ class Tracer:
                 advice = gap.next_step if gap else f"See `kproxy explain {port}`."
                 return replace(outcome, cause=f"{why}; {outcome.cause}", next_step=advice)
         return replace(outcome, next_step="That rule is kproxy's. Run `kproxy diff`.")
+
+
+def _under_kube_proxy(outcome: Outcome) -> Outcome:
+    """Add that kproxy has yielded, so that nobody takes this outcome for its plan's."""
+    if any(rule.is_kube_proxys for rule in outcome.rules):
+        advice = "That rule is kube-proxy's. Check the Service's endpoints, and kube-proxy's log."
+        outcome = replace(outcome, next_step=advice)
+    note = "kube-proxy's rules serve this node, not kproxy's"
+    return replace(outcome, cause=f"{outcome.cause}; {note}")
