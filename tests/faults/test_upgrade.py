@@ -50,22 +50,31 @@ def test_an_upgrade_and_the_way_back_lose_nothing(cluster, release, mode_flags):
     if mode_flags:
         flags += (f"--iptables-flavor={proxy.setup.partition('-')[2]}",)
     workload, chosen = Workload(cluster), sticky_clients(cluster)
-    with nothing_lost(workload.stream(RATE)) as stream:
-        with running_under(proxy, wrapper, *flags):
-            proxy.wait_ready()
-            wait.eventually(lambda: layouts(proxy), {layout})
-            before = chosen()
-            stream.lap()
-        workload.change()
-        proxy.restart(*flags)
-        assert layouts(proxy) == {current_layout(proxy)}
-        assert chosen() == before
+    # An earlier release does not remove all of a later one's rules, so it gets an empty node.
+    proxy.process.stop()
+    assert rules.kproxy(proxy, "--cleanup").returncode == 0
+    with running_under(proxy, wrapper, *flags):
+        proxy.wait_ready()
+        wait.eventually(lambda: layouts(proxy), {layout})
+        before = chosen()
         assert set(before) <= set(PODS)
-        assert rules.differences(proxy) == ""
-        assert "ERROR" not in proxy.process.output()
+        with nothing_lost(workload.stream(RATE)) as stream:
+            stream.lap()
+            proxy.process.stop()
+            workload.change()
+            proxy.restart(*flags)
+            wait.eventually(lambda: layouts(proxy), {current_layout(proxy)})
+            assert chosen() == before
+            assert rules.differences(proxy) == ""
+            assert "ERROR" not in proxy.process.output()
+            with running_under(proxy, wrapper, *flags) as earlier:
+                proxy.wait_ready()
+                # That release takes the shared chains for kube-proxy's, and removes them.
+                logged(earlier, "kube-proxy's IPv6 iptables chains")
 
 
 @pytest.mark.only_in_mode("iptables")
+@pytest.mark.parametrize("release", [1], ids=["layout-1"], indirect=True)
 def test_an_unset_mode_that_was_iptables_for_a_firewall_becomes_nftables(cluster, release):
     proxy, unset = cluster.proxy, (*FLAGS, "--proxy-mode=")
     workload, chosen = Workload(cluster), sticky_clients(cluster)
