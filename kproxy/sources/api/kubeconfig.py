@@ -79,7 +79,7 @@ class User(Struct, rename="kebab"):
     as_uid: Line = ""
     as_groups: list[Line] = []
     as_user_extra: dict[str, list[Line]] = {}
-    # Not a field of the file: the path of the kubeconfig that defines this user.
+    # Not a field of the file: the kubeconfig in which an auth-provider saves its tokens.
     origin: str = ""
 
 
@@ -188,7 +188,8 @@ def _from_files(files: dict[Path, _File]) -> tuple[Cluster, User]:
     cluster.certificate_authority = _within(path.parent, cluster.certificate_authority)
 
     user, path = _entry(files, "user", context.user, User)
-    user.origin, folder = str(path), path.parent
+    folder = path.parent
+    user.origin = str(path) if user.auth_provider else ""
     user.token_file = _within(folder, user.token_file)
     user.client_certificate = _within(folder, user.client_certificate)
     has_certificate = user.client_certificate or user.client_certificate_data
