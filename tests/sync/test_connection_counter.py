@@ -45,10 +45,11 @@ class Node:
     def dump(self, family):
         self.counts.append(self.clock.now)
         self.clock.cpu += self.cpu_per_count
+        flows = list(self.flows)
         self.during_count()
         if self.error:
             raise self.error
-        return self.flows
+        return flows
 
     async def _catch_up(self, lists):
         self.given += [each.turns for each in lists]
@@ -140,10 +141,11 @@ async def test_a_count_that_began_before_a_change_is_not_used_for_it(node):
     def change_once():
         node.during_count = lambda: None
         node.sync(plan(A, C))
+        node.connect(C, C, C)
 
     node.during_count = change_once
     await node.clock.seconds_until(lambda: node.given)
-    assert (len(node.counts), node.given) == (2, [(C,)])
+    assert (len(node.counts), node.given) == (2, [(A, A)])
 
 
 @counting
