@@ -46,6 +46,8 @@ def pytest_collection_modifyitems(config, items):
         # One worker takes all tests that share a cluster, so each is built once.
         if _setup(item):
             item.add_marker(pytest.mark.xdist_group(f"{_setup(item)}-{_is_fault(item)}"))
+        if _repeats_the_other_flavour(item):
+            item.add_marker(pytest.mark.long)
     if config.option.implementation is Implementation.KUBE_PROXY:
         for item in items:
             for mark in item.iter_markers("differs"):
@@ -55,7 +57,9 @@ def pytest_collection_modifyitems(config, items):
                     item.add_marker(xfail)
     yield
     # Every proxy follows every change, so the fault tests' cluster ends before the other begins.
-    items.sort(key=lambda item: (("", *SETUPS).index(_setup(item)), not _is_fault(item)))
+    # Scenarios with the same flags run together, which saves restarts.
+    order = ("", *SETUPS)
+    items.sort(key=lambda item: (order.index(_setup(item)), not _is_fault(item), _flags(item)))
 
 
 def _runs_in_its_setup(item):
@@ -72,6 +76,13 @@ def _runs_in_its_setup(item):
         return setup is not UNSET
     # The unset mode stands in for the explicit one that writes the same rules.
     return bool(option.proxy_setup) or setup is not rules_of(option.implementation, UNSET)
+
+
+def _repeats_the_other_flavour(item):
+    """Both flavours of iptables get the same rules, so `make test` takes most tests on one."""
+    if _setup(item) is not Setup.IPTABLES_LEGACY or item.get_closest_marker("setups"):
+        return False
+    return all(mark.args[0] == "iptables" for mark in item.iter_markers("only_in_mode"))
 
 
 def _is_fault(item):
@@ -106,6 +117,7 @@ def _isolate(config, fixtures):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "setups(*names): the test runs in just these set-ups")
+    config.addinivalue_line("markers", "long: `make test-long` runs it, and `make test` does not")
     # Workers cannot start again by themselves, and what they will need is not known yet.
     if getattr(config.option, "numprocesses", None):
         _isolate(config, {"control_plane"})

@@ -65,6 +65,7 @@ def install(requirement, environment):
     run(*pip, "install", *OFFLINE, "--ignore-installed", requirement, cwd=environment)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_an_installed_kproxy_programs_the_kernel(package, source, netns, tmp_path):
     environment = tmp_path / "environment"
@@ -77,7 +78,7 @@ def test_an_installed_kproxy_programs_the_kernel(package, source, netns, tmp_pat
 
     manifest = tmp_path / "web.yaml"
     manifest.write_text(SERVICE)
-    flags = [f"--manifests={manifest}", "--proxy-mode=nftables", "--conntrack-max-per-core=0"]
+    flags = [f"--manifests={manifest}", "--conntrack-max-per-core=0"]
     daemon = Process(netns, [kproxy, *flags], tmp_path / "kproxy.log")
     daemon.until(lambda: web.get(netns, "127.0.0.1", 10256, "/readyz").status == 200, "a sync")
     rules = netns.run("nft", "list", "ruleset")

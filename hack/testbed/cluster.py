@@ -11,7 +11,7 @@ from hack.testbed import objects, wait
 from hack.testbed.api import ApiError, Object
 from hack.testbed.control_plane import ControlPlane
 from hack.testbed.network import IPV4, Family, Network
-from hack.testbed.probe import DROPPED, LONG_PATIENCE, PATIENCE, Answer, Flow, Target, ask_all
+from hack.testbed.probe import Answer, Flow, Target, ask_all
 from hack.testbed.proxy import AnySetup, Implementation, Proxy, rules_of
 from hack.testbed.services import Endpoint, Service, external_address
 
@@ -207,7 +207,7 @@ class Cluster:
                 for pair in pairs
                 for _ in range(tries)
             ]
-            answers = iter(ask_all(flows, PATIENCE if DROPPED in outcomes else LONG_PATIENCE))
+            answers = iter(ask_all(flows))
         for client, target in pairs:
             own = list(itertools.islice(answers, tries))
             seen = {answer.outcome for answer in own}

@@ -24,8 +24,6 @@ RESET = "reset"
 # A packet crosses all the namespaces within the call that sends it, so this is ample even on a
 # loaded machine. The echo server can be slow, but it is waited for separately.
 PATIENCE = 0.2
-# For when silence is a failure, so that waiting costs nothing. A lost SYN is resent after 1 s.
-LONG_PATIENCE = 0.9
 
 _ERRORS = {
     errno.ECONNREFUSED: REFUSED,

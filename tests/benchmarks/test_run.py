@@ -3,10 +3,14 @@
 import subprocess
 import sys
 
+import pytest
+
 from hack.benchmarks import options
 from hack.benchmarks.results import API_SERVER, KPROXY, TITLES, Figure, Results
 from hack.benchmarks.session import Session
 from hack.benchmarks.trial import Trial
+
+pytestmark = pytest.mark.long
 
 RIVAL = "kube-proxy/iptables-legacy"
 

@@ -2,7 +2,10 @@ import re
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.long
 def test_the_demo_shows_the_spread_a_scale_down_and_the_client_address(isolated, pytestconfig):
     rules_before = subprocess.check_output(["nft", "list", "ruleset"])
     output = subprocess.check_output(

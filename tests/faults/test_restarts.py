@@ -51,6 +51,7 @@ def test_rules_of_another_layout_or_other_settings_are_replaced(cluster):
     assert rules.differences(proxy) == ""
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_sigkill_between_any_two_commits_of_a_replacement_loses_nothing(cluster):
     """Each start finds the wreck that the one before left, and gets one commit further."""
@@ -60,9 +61,7 @@ def test_sigkill_between_any_two_commits_of_a_replacement_loses_nothing(cluster)
             flags = [config.masquerade_bit(cluster, 15 + commits % 2, syncPeriod="1s")]
             with sabotaged(proxy, saboteur.killed_after, commits, flags=flags) as process:
                 wait.until(lambda: not process.running or "serving" in process.output(), "an end")
-                # With nftables the other family would take the same many steps again.
-                one_is_done = proxy.setup.mode == "nftables" and "changed in" in process.output()
-                if process.running or one_is_done:
+                if process.running:
                     break
                 assert process.wait() == -signal.SIGKILL
             stream.lap()

@@ -13,12 +13,13 @@ from hack.testbed.workload import Workload
 from tests.faults.support import RATE, in_one_setup
 
 
+@pytest.mark.long
 @pytest.mark.timeout(400)
 @pytest.mark.usefixtures("control_plane")  # has the programs fetched while there is a network
 def test_a_short_soak_passes(request, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    command = [sys.executable, "-m", "hack.soak", "--seconds=8", "--services=4", "--rate=500"]
-    command += ["--turnover=20", "--backlog=20", "--flows=500"]
+    command = [sys.executable, "-m", "hack.soak", "--seconds=12", "--services=4", "--rate=500"]
+    command += ["--turnover=60", "--backlog=100", "--flows=1000"]
     done = subprocess.run(
         command, cwd=request.config.rootpath, stdout=subprocess.PIPE, text=True, check=False
     )

@@ -7,6 +7,7 @@ import pytest
 from hack.testbed import wait
 from hack.testbed.probe import Target
 from hack.testbed.services import external_address
+from tests.packets.marks import decided_in_the_plan
 
 pytestmark = pytest.mark.differs("it has no rule for who wins, and warns nobody")
 
@@ -37,6 +38,7 @@ def test_the_older_service_wins_in_any_order_and_the_other_takes_over(cluster, f
     cluster.expect("outside", contested, {"a2"})
 
 
+@decided_in_the_plan
 @pytest.mark.parametrize("kind", ["cluster_ip", "load_balancer_ip"])
 def test_an_external_ip_loses_to_other_kinds_of_address_however_old(cluster, family, kind):
     loser = cluster.service("a2")
@@ -47,6 +49,7 @@ def test_an_external_ip_loses_to_other_kinds_of_address_however_old(cluster, fam
     cluster.expect("pod", contested, {"a1"})
 
 
+@decided_in_the_plan
 def test_a_load_balancer_ip_loses_to_a_cluster_ip_however_old(cluster, family):
     loser = cluster.load_balancer("a2")
     contested = cluster.service("a1").cluster_ip

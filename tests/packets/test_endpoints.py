@@ -9,6 +9,7 @@ from hack.testbed.objects import ZONE_LABEL, port
 from hack.testbed.probe import REFUSED
 from hack.testbed.proxy import SETUPS
 from hack.testbed.services import Endpoint, draining, unready
+from tests.packets.marks import decided_in_the_plan
 
 pytestmark = pytest.mark.usefixtures("family")
 
@@ -42,6 +43,7 @@ def test_an_endpoint_that_is_removed_and_put_back_at_once_still_serves(cluster):
     cluster.expect("pod", web.cluster_ip, {"a1", "b1"})
 
 
+@decided_in_the_plan
 def test_slices_of_one_service_are_merged(cluster):
     web = cluster.service("a1", "a2")
     web.set_endpoints("a2", "b1", slice="second")
@@ -56,6 +58,7 @@ def test_one_address_in_two_slices_serves_both_ports(cluster):
     assert {answer.server.port for answer in cluster.answers("pod", web.cluster_ip)} == {8080, 8081}
 
 
+@decided_in_the_plan
 @pytest.mark.differs("it keeps either one, so the old pod can hide the new")
 def test_a_ready_pod_wins_over_a_terminating_one_with_the_same_address(cluster):
     old = Endpoint("a1", ready=False, serving=False, terminating=True)
@@ -67,6 +70,7 @@ def test_a_ready_pod_wins_over_a_terminating_one_with_the_same_address(cluster):
     cluster.expect("pod", [web.cluster_ip for web in webs], {"a1"})
 
 
+@decided_in_the_plan
 def test_a_slice_may_come_before_its_service(cluster, family):
     endpoints = [objects.endpoint(cluster.address("a1"))]
     early = objects.endpoint_slice("early", "late", family, [port(8080)], endpoints)
@@ -75,6 +79,7 @@ def test_a_slice_may_come_before_its_service(cluster, family):
     cluster.expect("pod", cluster.service(name="late").cluster_ip, {"a1"})
 
 
+@decided_in_the_plan
 def test_ready_endpoints_come_first_then_draining_ones(cluster):
     gone = Endpoint("a3", ready=False, serving=False, terminating=True)
     others = [unready("a2"), gone, draining("b1")]
@@ -106,6 +111,7 @@ def test_an_endpoint_outside_the_cluster_serves_every_client(cluster):
     cluster.expect(CLIENTS, web.frontends, {"stranger"})
 
 
+@decided_in_the_plan
 @pytest.mark.parametrize(
     ("endpoints", "reached"),
     [
@@ -129,6 +135,7 @@ def test_zone_hints_narrow_the_ready_endpoints(cluster, endpoints, reached):
     cluster.expect("pod", cluster.service(*endpoints).cluster_ip, reached)
 
 
+@decided_in_the_plan
 def test_node_hints_come_before_zone_hints(cluster):
     if cluster.control_plane.minor_version < 34:
         pytest.skip("this API server is too old to keep node hints")
@@ -142,12 +149,14 @@ def test_node_hints_come_before_zone_hints(cluster):
     cluster.expect("pod", web.cluster_ip, {"a2"})
 
 
+@decided_in_the_plan
 def test_a_local_policy_ignores_hints(cluster):
     endpoints = [Endpoint("a1", **HERE), Endpoint("a2", **THERE)]
     web = cluster.service(*endpoints, internalTrafficPolicy="Local")
     cluster.expect("pod", web.cluster_ip, {"a1", "a2"})
 
 
+@decided_in_the_plan
 def test_hints_follow_the_zone_of_the_node(cluster):
     web = cluster.service(Endpoint("a1", **HERE), Endpoint("b1", **THERE))
     for zone, reached in [("zone-b", {"b1"}), (None, {"a1", "b1"}), ("zone-a", {"a1"})]:

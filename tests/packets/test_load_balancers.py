@@ -5,6 +5,7 @@ import pytest
 from hack.testbed.network import EXTERNAL_CIDRS, IPV4, IPV6, LAN, Family
 from hack.testbed.probe import DROPPED, UNROUTED, Target
 from hack.testbed.services import external_address
+from tests.packets.marks import decided_in_the_plan
 
 
 def only(address):
@@ -15,6 +16,7 @@ def other(family):
     return IPV6 if family is IPV4 else IPV4
 
 
+@decided_in_the_plan
 def test_only_ingress_addresses_in_vip_mode_get_rules(cluster, family):
     plain, vip, proxied = (Target(external_address(family), 80) for _ in range(3))
     web = cluster.load_balancer("a1")
@@ -29,6 +31,7 @@ def test_only_ingress_addresses_in_vip_mode_get_rules(cluster, family):
     cluster.expect(["pod", "outside"], [proxied, replaced], {UNROUTED})
 
 
+@decided_in_the_plan
 def test_an_address_of_the_other_family_is_skipped(cluster, family):
     strays = [Target(external_address(other(family)), 80) for _ in range(2)]
     web = cluster.load_balancer("a1", externalIPs=[strays[0].address, external_address(family)])
@@ -37,6 +40,7 @@ def test_an_address_of_the_other_family_is_skipped(cluster, family):
     cluster.expect("outside", strays, {UNROUTED})
 
 
+@decided_in_the_plan
 @pytest.mark.parametrize(
     ("written", "meant"),
     [("198.19.255.010", "198.19.255.10"), ("2001:db8::0.0.255.1", "2001:db8::ff01")],
@@ -87,6 +91,7 @@ def test_a_range_of_everything_admits_all(cluster, family):
     cluster.expect(["pod", "node-a", "outside"], web.load_balancer_ip, {"a1"})
 
 
+@decided_in_the_plan
 def test_the_source_range_annotation_is_not_read(cluster):
     web = cluster.load_balancer("a1")
     annotation = {"service.beta.kubernetes.io/load-balancer-source-ranges": EXTERNAL_CIDRS[IPV4]}

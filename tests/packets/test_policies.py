@@ -5,6 +5,7 @@ import pytest
 from hack.testbed.probe import DROPPED, REFUSED
 from hack.testbed.proxy import SETUPS
 from hack.testbed.services import draining, unready
+from tests.packets.marks import decided_in_the_plan
 
 pytestmark = pytest.mark.usefixtures("family")
 
@@ -67,6 +68,7 @@ def test_external_local_drops_only_outsiders_when_all_endpoints_are_elsewhere(cl
     cluster.expect(CLIENTS, web.cluster_ip, {"b1"})
 
 
+@decided_in_the_plan
 def test_each_node_decides_what_is_local(cluster):
     cluster.use_node_b()
     web = cluster.service("a1", "b1", type="NodePort", externalTrafficPolicy="Local")
@@ -75,6 +77,7 @@ def test_each_node_decides_what_is_local(cluster):
     cluster.expect("outside", on_node_b, {"b1"}, masqueraded=False)
 
 
+@decided_in_the_plan
 def test_the_external_policy_covers_external_ips_of_a_cluster_ip_service(cluster):
     web = cluster.load_balancer("a1", "b1", externalTrafficPolicy="Local")
     web.update(type="ClusterIP")

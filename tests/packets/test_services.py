@@ -8,6 +8,7 @@ from hack.testbed.objects import port
 from hack.testbed.probe import DROPPED, REFUSED, UNROUTED, Target
 from hack.testbed.proxy import SETUPS
 from hack.testbed.services import external_address
+from tests.packets.marks import decided_in_the_plan
 
 CLIENTS = ["pod", "node-a", "outside"]
 
@@ -31,6 +32,7 @@ def test_a_single_stack_service_has_no_node_port_in_the_other_family(cluster, fa
     cluster.expect("outside", web.frontend("node_port", other), {REFUSED})
 
 
+@decided_in_the_plan
 def test_ports_are_joined_to_slices_by_name_and_protocol(cluster, family):
     ports = [
         port(80, name="web", targetPort="http"),
@@ -71,6 +73,7 @@ def test_a_deleted_service_leaves_nothing_behind(cluster, family):
     assert cluster.outcomes("pod", web.cluster_ip) <= {DROPPED, UNROUTED}
 
 
+@decided_in_the_plan
 @pytest.mark.parametrize("label", ["service-proxy-name", "headless"])
 def test_a_service_that_is_labelled_as_not_ours_gets_no_rules(cluster, label):
     web = cluster.load_balancer("a1")
@@ -80,11 +83,13 @@ def test_a_service_that_is_labelled_as_not_ours_gets_no_rules(cluster, label):
     cluster.expect("outside", web.external_ip, {"a1"})
 
 
+@decided_in_the_plan
 def test_a_headless_service_gets_no_rules(cluster, family):
     web = cluster.service("a1", clusterIP="None", externalIPs=[external_address(family)])
     cluster.expect("outside", web.external_ip, {UNROUTED})
 
 
+@decided_in_the_plan
 def test_a_service_that_becomes_an_external_name_loses_its_rules(cluster):
     web = cluster.service("a1", externalIPs=[external_address(IPV4)])
     target = web.external_ip
