@@ -61,8 +61,8 @@ def _owner(endpoint_slice: EndpointSlice, family: Family) -> Key | None:
         return None
     labels = endpoint_slice.metadata.labels
     name = labels.get(objects.SERVICE_NAME_LABEL)
-    foreign = objects.HEADLESS_LABEL in labels or objects.PROXY_NAME_LABEL in labels
-    return Key(endpoint_slice.metadata.namespace, name) if name and not foreign else None
+    headless = objects.HEADLESS_LABEL in labels
+    return Key(endpoint_slice.metadata.namespace, name) if name and not headless else None
 
 
 def _slice_info(endpoint_slice: EndpointSlice, family: Family) -> SliceInfo:

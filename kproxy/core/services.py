@@ -67,7 +67,7 @@ def why_unproxied(service: Service) -> str | None:
         return f"its label {objects.PROXY_NAME_LABEL} hands it to another proxy"
     if spec.type == "ExternalName":
         return "it is an ExternalName Service, which only DNS serves"
-    if "None" in (spec.cluster_ip, *spec.cluster_ips) or objects.HEADLESS_LABEL in labels:
+    if "None" in (spec.cluster_ip, *spec.cluster_ips):
         return "it is headless: DNS gives clients its pods' own addresses"
     if not (spec.cluster_ip or spec.cluster_ips):
         return "it has no ClusterIP yet"

@@ -77,6 +77,13 @@ def test_a_service_that_is_no_longer_ours_counts_as_deleted(services, unproxied)
     assert services.drain() == {WEB: None}
 
 
+def test_only_its_service_can_hand_a_slice_to_another_proxy(slices):
+    labelled = endpoint_slice("web-1", "10.0.0.1")
+    labelled.metadata.labels["service.kubernetes.io/service-proxy-name"] = "other"
+    slices.update(labelled)
+    assert len(merged(slices)) == 1
+
+
 def test_slices_merge_and_keep_their_own_ports(slices):
     slices.update(endpoint_slice("one", "10.0.0.2", "10.0.0.1"))
     slices.drain()

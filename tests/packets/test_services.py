@@ -74,12 +74,19 @@ def test_a_deleted_service_leaves_nothing_behind(cluster, family):
 
 
 @decided_in_the_plan
-@pytest.mark.parametrize("label", ["service-proxy-name", "headless"])
-def test_a_service_that_is_labelled_as_not_ours_gets_no_rules(cluster, label):
+def test_a_service_that_is_labelled_as_not_ours_gets_no_rules(cluster):
     web = cluster.load_balancer("a1")
-    web.patch({"metadata": {"labels": {f"service.kubernetes.io/{label}": ""}}})
+    web.patch({"metadata": {"labels": {"service.kubernetes.io/service-proxy-name": ""}}})
     cluster.expect("outside", web.external_ip, {UNROUTED})
     web.patch({"metadata": {"labels": None}})
+    cluster.expect("outside", web.external_ip, {"a1"})
+
+
+@decided_in_the_plan
+@pytest.mark.differs("before 1.36, kube-proxy takes this label on a Service to mean headless")
+def test_the_headless_label_means_nothing_on_a_service(cluster):
+    web = cluster.load_balancer("a1")
+    web.patch({"metadata": {"labels": {"service.kubernetes.io/headless": ""}}})
     cluster.expect("outside", web.external_ip, {"a1"})
 
 
