@@ -4,10 +4,12 @@ import socket
 
 from msgspec.structs import replace
 
+from kproxy.core.applied import Applied, Synced
 from kproxy.core.net import Address, Cidr, Family, Protocol, parse_ip
 from kproxy.core.objects import Key
 from kproxy.core.plan import (
     Basis,
+    Change,
     Forward,
     Frontend,
     FrontendKind,
@@ -59,6 +61,18 @@ def port(*plans, name=""):
 
 def service(*ports, name="dns", uid="1"):
     return ServicePlan(Key("default", name), uid, ports[0].frontends[0].frontend.ip, ports)
+
+
+class Syncs:
+    """Makes what the reconciler would publish after each sync."""
+
+    def __init__(self, node=NODE):
+        self.applied = Applied(node)
+
+    def __call__(self, *changes, gone=(), full=False):
+        changes = [Change(*change) for change in changes]
+        self.applied = self.applied.after(self.applied.node, changes)
+        return Synced(self.applied, changes, set(gone), full)
 
 
 def translate(netns, rules, raw=""):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from kproxy.core.cluster import ClusterTracker, snapshot
+from kproxy.core.cluster import ClusterTracker, first_batch
 from kproxy.core.ejection import EndpointHealth, Silence
 from kproxy.core.net import Cidr, Family, parse_ip
 from kproxy.core.objects import EndpointSlice, Key, Kind, Node, Service, ServiceCIDR
@@ -186,5 +186,5 @@ class History:
     def fresh_start(self, **planner):
         """The node's plan and the Services' plans from today's objects, in a shuffled order."""
         objects = self.rng.sample(list(self._objects.values()), len(self._objects))
-        batch = snapshot(self.family, self.config, objects)
+        batch = first_batch(self.family, self.config, objects)
         return batch.node, Planner(**planner).apply(batch)

@@ -1,7 +1,5 @@
 """Who counts as the holder of the node's lock."""
 
-import socket
-
 import pytest
 
 from kproxy.daemon import lock
@@ -20,9 +18,8 @@ def test_the_lock_has_one_holder_at_a_time():
     lock.try_lock().close()
 
 
-def test_a_released_kproxy_that_is_too_busy_to_answer_keeps_the_lock():
-    """It holds only the socket's name."""
-    with socket.socket(socket.AF_UNIX) as busy:
-        busy.bind("\0kproxy")
-        busy.listen()
-        assert lock.try_lock() is None
+def test_without_nflog_a_running_daemon_holds_it(monkeypatch):
+    monkeypatch.setattr(lock, "_NFLOG_CONFIG", 0xFF << 8)  # a subsystem that no kernel has
+    lock.try_lock().close()
+    monkeypatch.setattr(lock.introspection, "running_daemon", lambda: object())
+    assert lock.try_lock() is None

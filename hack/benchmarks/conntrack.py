@@ -11,10 +11,12 @@ import time
 
 from hack.testbed import isolation
 from hack.testbed.namespace import Namespace
+from kproxy.core.applied import Applied, Synced
 from kproxy.core.net import Address, Family, Protocol, parse_ip
 from kproxy.core.objects import Key
 from kproxy.core.plan import (
     Basis,
+    Change,
     Forward,
     Frontend,
     FrontendKind,
@@ -71,7 +73,8 @@ async def measure(title: str, first_port: int, expected: int) -> None:
     cleaner = ConntrackCleaner(
         Family.IPV4, lambda seconds, deleted: passes.append((seconds, deleted))
     )
-    cleaner.synced(NODE, [(None, plan(ip, first_port)) for ip in CLUSTER_IPS])
+    changes = [Change(None, plan(ip, first_port)) for ip in CLUSTER_IPS]
+    cleaner.synced(Synced(Applied(NODE).after(NODE, changes), changes, set(), full=False))
     memory, cpu = peak_mib(), time.process_time()
     task = asyncio.create_task(cleaner.run())
     delays = []

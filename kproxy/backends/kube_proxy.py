@@ -1,7 +1,7 @@
 """Finds a kube-proxy on this node, and removes the rules that it left."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 from itertools import product
 from pathlib import Path
@@ -45,14 +45,15 @@ _LISTEN = "0A"
 _THIS_THREAD = Path("/proc/thread-self")
 
 
-def leftovers() -> list[str]:
+def leftovers(families: Collection[Family] = tuple(Family)) -> list[str]:
     """Which of kube-proxy's rulesets exist, in words."""
+    has_interface = len(families) == len(Family) and ipvs.has_interface()
     return [
-        *([f"interface {ipvs.INTERFACE}"] if ipvs.has_interface() else ()),
-        *(f"{family} nftables table" for family in Family if has_nft_table(family)),
+        *([f"interface {ipvs.INTERFACE}"] if has_interface else ()),
+        *(f"{family} nftables table" for family in families if has_nft_table(family)),
         *(
             f"{family} iptables chains ({flavor})"
-            for family in Family
+            for family in families
             for flavor in IptablesFlavor
             if any(_iptables_tables(family, flavor))
         ),
@@ -118,9 +119,9 @@ def remove_shared_chains() -> None:
                 programs.restore([Transaction(table, {}, delete=(layout.MARK_MASQ,))])
 
 
-def remove_leftovers() -> Iterator[None]:
+def remove_leftovers(families: Collection[Family] = tuple(Family)) -> Iterator[None]:
     """Delete kube-proxy's iptables chains once they are disabled, pausing after each commit."""
-    for family, flavor in product(Family, IptablesFlavor):
+    for family, flavor in product(families, IptablesFlavor):
         for table in _iptables_tables(family, flavor):
             yield from Programs(family, flavor).remove(table, owns_chain)
 

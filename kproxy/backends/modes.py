@@ -1,7 +1,7 @@
 """Chooses a back end, and clears away the others. Each is imported only when it is needed."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -118,10 +118,11 @@ def probe(backend: Backend, family: Family, settings: Settings) -> Capabilities:
 
 def usual_capabilities(mode: Mode) -> dict[Family, Capabilities]:
     """What a mode can do on a kernel that has every module."""
-    nftables = mode is Mode.NFTABLES
-    return dict.fromkeys(
-        Family, Capabilities(hashing=nftables, turns_in_lists=not nftables, labels=True)
-    )
+    if mode is Mode.NFTABLES:
+        return dict.fromkeys(Family, Capabilities(labels=True))
+    from kproxy.backends.iptables.layout import LIST_LIMITS
+
+    return dict.fromkeys(Family, Capabilities(hashing=False, lists=LIST_LIMITS, labels=True))
 
 
 def capabilities(choice: Choice, settings: Settings) -> dict[Family, Capabilities]:
@@ -133,19 +134,22 @@ def capabilities(choice: Choice, settings: Settings) -> dict[Family, Capabilitie
     return found
 
 
-def remove_all_but(kept: Choice | None) -> Iterator[str]:
+def remove_all_but(
+    kept: Choice | None, families: Collection[Family] = tuple(Family)
+) -> Iterator[str]:
     """Delete kproxy's rules of every other mode and flavour, naming those that were there."""
     for choice in _EVERY:
         if kept and choice.flavor is kept.flavor:
             continue
-        for family, backend in open_backends(choice).items():
+        backends = open_backends(choice)
+        for family in families:
             # What the kernel cannot run holds no rules.
             with suppress(UnsupportedError):
-                if backend.remove():
+                if backends[family].remove():
                     yield f"{family} {choice}"
     if not (kept and kept.mode is Mode.NFTABLES):
         from kproxy.backends.iptables.companion import Companion
 
-        for family, flavor in product(Family, IptablesFlavor):
+        for family, flavor in product(families, IptablesFlavor):
             if Companion(family, flavor, is_nodes=False).remove():
                 yield f"{family} companion ({flavor})"

@@ -2,13 +2,13 @@
 
 import logging
 import time
-from contextlib import closing
 
 from kproxy.backends import ipvs, kube_proxy, modes
 from kproxy.backends.iptables import host
 from kproxy.config.settings import Settings
 from kproxy.core.net import Family
 from kproxy.daemon import lock as node_lock
+from kproxy.daemon.introspection import running_daemon
 from kproxy.endpoint_health import observer
 from kproxy.errors import KproxyError
 from kproxy.host import privileges, sysctls
@@ -28,7 +28,7 @@ def run(settings: Settings, *, after_kube_proxy: bool = False) -> None:
     lock = node_lock.try_lock()
     if lock is None:
         raise KproxyError("a kproxy is running here and would restore its rules; stop it first")
-    with closing(lock):
+    with lock:
         try:
             _remove(settings)
         except OSError as error:
@@ -40,7 +40,7 @@ def _wait_for_kube_proxy() -> None:
     steady = 0
     while steady < _STEADY_POLLS:
         time.sleep(_POLL_SECONDS)
-        alone = not node_lock.running_daemon() and kube_proxy.is_running()
+        alone = not running_daemon() and kube_proxy.is_running()
         steady = steady + 1 if alone and kube_proxy.has_synced_all() else 0
 
 

@@ -18,7 +18,7 @@ from kproxy.host.privileges import require_net_admin
 _HEADINGS = ("SERVICE", "ENDPOINT", "NODE", "STATE", "LIVE", "UNANSWERED")
 _MAX_ROWS = 16
 _WATCH_SECONDS = 2.0
-# Each round lists the cluster, so a watch spends at most a fifth of its time at work.
+# Each round reads all of conntrack, so a watch spends at most a fifth of its time at work.
 _REST_PER_WORK = 4
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
@@ -38,7 +38,7 @@ def run(inputs: Inputs) -> int:
     if sys.platform != "linux":
         raise KproxyError("this reads a node's kernel, so it runs only on Linux")
     require_net_admin()
-    started, view = monotonic(), inputs.view(inputs.mode())
+    started, view = monotonic(), inputs.in_force(target)
     while True:
         report = _count(inputs, view, target)
         if inputs.wants_json:
@@ -52,7 +52,8 @@ def run(inputs: Inputs) -> int:
             return 0
         gc.collect()
         sleep(max(_WATCH_SECONDS, _REST_PER_WORK * (monotonic() - started)))
-        started, view = monotonic(), inputs.followed(inputs.mode(), afresh=True)
+        inputs.forget_cluster()
+        started, view = monotonic(), inputs.in_force(target)
 
 
 def _count(inputs: Inputs, view: View, target: targets.ByName | targets.ByAddress | None) -> Report:

@@ -10,7 +10,7 @@ from kproxy.config.load import load
 from kproxy.config.settings import EndpointHealthMode, Mode, Settings
 from kproxy.config.values import Values
 from kproxy.core.proxy_config import ProxyConfig
-from kproxy.daemon.lock import DaemonInfo
+from kproxy.daemon.introspection import DaemonInfo
 from kproxy.errors import KproxyError
 
 _KUBECONFIG = "clientConnection.kubeconfig"

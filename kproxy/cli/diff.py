@@ -46,7 +46,7 @@ def _against_kernel(inputs: Inputs) -> tuple[list[Difference], list[str]]:
         differences = drift(view, choice, inputs.settings)
     if differences and inputs.daemon and inputs.flags["--filename"]:
         add_losses(differences, inputs.followed(choice.mode, afresh=False), view)
-    return differences, inputs.notes(view, inputs.applied_services())
+    return differences, inputs.notes(view, inputs.services_in_files())
 
 
 def _against_files(inputs: Inputs) -> tuple[list[Difference], list[str]]:
@@ -58,7 +58,7 @@ def _against_files(inputs: Inputs) -> tuple[list[Difference], list[str]]:
             sides = (Planned(each.node, each.plans) for each in (before.families[family], new))
             differences += compare_plans(renderer, *sides)
     add_losses(differences, before, after)
-    notes = inputs.notes(after, inputs.applied_services())
+    notes = inputs.notes(after, inputs.services_in_files())
     notes += (
         f"{key} is deleted; it had no rules, but clients may look up its name"
         for key in sorted(before.services.keys() - after.services.keys())

@@ -34,14 +34,16 @@ def _examine(
 
     settings, mode, running = inputs.settings, choice.mode, inputs.daemon is not None
     # A mistake in a file is the user's error, not a finding about the node.
-    inputs.applied_services()
+    inputs.services_in_files()
     try:
         view = inputs.view(mode)
     except KproxyError as error:
-        view = View(inputs.config(mode), [])
+        view = View.planned(inputs.config(mode), [])
         findings = node_checks.check_node(view, choice, settings, running=running)
         return [*findings, cluster_checks.unreadable(error)]
-    match = targets.find(view, target, inputs.node_ips(view)) if target else None
+    # The cluster says what should be, and the daemon what is.
+    in_force = inputs.in_force(target) if target and running else view
+    match = targets.find(in_force, target, inputs.node_ips(view)) if target else None
     with terminal.progress("Checking the node"):
         findings = node_checks.check_node(view, choice, settings, running=running)
         followed = inputs.followed(mode, afresh=False) if inputs.flags["--filename"] else view
@@ -54,5 +56,5 @@ def _examine(
         findings += silent.findings(inputs.daemon.health, view)
     if match:
         with terminal.progress(f"Connecting to {match.key}"):
-            findings += asyncio.run(check_service(view, match))
+            findings += asyncio.run(check_service(in_force, match))
     return findings

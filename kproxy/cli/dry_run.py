@@ -20,7 +20,7 @@ from kproxy.core.net import Family
 from kproxy.core.objects import Kind
 from kproxy.core.planner import Planner
 from kproxy.core.proxy_config import ProxyConfig
-from kproxy.daemon.lock import running_daemon
+from kproxy.daemon.introspection import running_daemon
 from kproxy.daemon.run import until_signalled
 from kproxy.diagnosis.comparison import Difference, Planned, Side, compare, compare_plans
 from kproxy.errors import KproxyError

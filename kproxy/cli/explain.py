@@ -13,7 +13,7 @@ from kproxy.diagnosis.explanation import Explanation, FrontendExplanation, expla
 
 def run(inputs: Inputs) -> int:
     target = inputs.target()
-    view = inputs.view(inputs.mode())
+    view = inputs.in_force(target)
     node_ips = inputs.node_ips(view)
     match = targets.find(view, target, node_ips)
     explanation = explain(view, match, inputs.flags["--client"], node_ips)

@@ -1,6 +1,7 @@
 """What a subcommand works from: settings, a mode, and objects from a cluster, files or both."""
 
 import asyncio
+import os
 import sys
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
@@ -13,12 +14,13 @@ from kproxy import logs
 from kproxy.backends import modes
 from kproxy.cli import laptop, terminal
 from kproxy.cli.daemon_settings import choice_beside, config_beside, settings_beside
+from kproxy.config.options import OPTIONS
 from kproxy.config.settings import Logging, Mode, Settings
 from kproxy.config.values import Values
 from kproxy.core.net import Family
 from kproxy.core.objects import ApiObject, EndpointSlice, Key, Service
 from kproxy.core.proxy_config import ProxyConfig
-from kproxy.daemon.lock import running_daemon
+from kproxy.daemon.introspection import applied_snapshot, running_daemon
 from kproxy.diagnosis import gaps, silent, targets, words
 from kproxy.diagnosis.overlay import overlay, reselected
 from kproxy.diagnosis.placeholders import Placeholders
@@ -31,6 +33,8 @@ from kproxy.sources.manifests.workloads import Workloads
 
 # With one of these, the user has said how the proxy is set up.
 _DESCRIBE_THE_PROXY = {"--config", "clusterCIDR", "detectLocalMode"}
+# With any of the daemon's options, a command answers for those and not for the running daemon.
+_CHANGE_THE_PLAN = {o.key for o in OPTIONS if not o.key.startswith("logging.")} | {"--context"}
 
 
 class Inputs:
@@ -91,13 +95,27 @@ class Inputs:
         return config_beside(self.daemon, self.settings, mode, self._choice)
 
     def view(self, mode: Mode) -> View:
-        return self._plan(mode, overlay(self._cluster, self._applied))
+        return self._plan(mode, overlay(self._cluster, self._in_files.objects))
+
+    def in_force(self, target: targets.ByName | targets.ByAddress | None = None) -> View:
+        """What the running daemon has applied, if the command asks about just that; else `view`."""
+        what_if = self._files or self.flags.given.keys() & _CHANGE_THE_PLAN
+        if what_if or not (self.daemon and self.daemon.has_snapshot and os.geteuid() == 0):
+            return self.view(self.mode())
+        view = View.applied(self.config(self.mode()), applied_snapshot())
+        # The daemon follows no headless Service, and none of another proxy.
+        is_unknown = isinstance(target, targets.ByName) and target.key not in view.services
+        return self.view(self.mode()) if is_unknown else view
 
     def followed(self, mode: Mode, *, afresh: bool) -> View:
         """What the kernel should hold now: a daemon knows nothing of the files."""
         if afresh:
-            del self._cluster
+            self.forget_cluster()
         return self._plan(mode, self._cluster) if self.daemon else self.view(mode)
+
+    def forget_cluster(self) -> None:
+        """Have the next view read the objects again."""
+        self.__dict__.pop("_cluster", None)
 
     def views_from(self, mode: Mode) -> tuple[View, View, Placeholders]:
         """Before and after, for --from."""
@@ -106,15 +124,15 @@ class Inputs:
         earlier = self._read(self.flags["--from"])
         before, after = earlier.objects, self._cluster
         if self._files:
-            dropped = _names(before) - _names(self._applied)
+            dropped = _names(before) - _names(self._in_files.objects)
             kept = [obj for obj in self._cluster if (type(obj), obj.key) not in dropped]
-            before, after = overlay(self._cluster, before), overlay(kept, self._applied)
+            before, after = overlay(self._cluster, before), overlay(kept, self._in_files.objects)
         sides = Manifests(before, earlier.workloads), Manifests(after, self._in_files.workloads)
         filled = Placeholders(*sides, self.settings.proxy.node_name)
         return self._plan(mode, filled.before), self._plan(mode, filled.after), filled
 
-    def applied_services(self) -> list[Key]:
-        return [obj.key for obj in self._applied if isinstance(obj, Service)]
+    def services_in_files(self) -> list[Key]:
+        return [obj.key for obj in self._in_files.objects if isinstance(obj, Service)]
 
     def node_ips(self, view: View) -> Container[bytes]:
         ips = {*view.node.ips, *filter(None, [view.config.bind_address])}
@@ -139,17 +157,19 @@ class Inputs:
                 )
         if strays := [
             obj.key
-            for obj in self._applied
+            for obj in self._in_files.objects
             if isinstance(obj, EndpointSlice) and mirroring.owner(obj) not in view.services
         ]:
             # An Endpoints object has become slices, whose names the user never wrote.
             names = words.some(dict.fromkeys(map(mirroring.original_name, strays)))
             notes.append(f"the endpoints in {names} belong to no Service in the input")
-        if self._files and not self._applied:
+        if self._files and not self._in_files.objects:
             notes.append("the files have no Service, EndpointSlice, Endpoints or Node")
         notes += (
             f"{service.key} changes its selector or ports; the endpoints shown are today's"
-            for service in reselected(self._cluster, self._applied)
+            for service in (
+                reselected(self._cluster, self._in_files.objects) if self._files else ()
+            )
         )
         if self.daemon:
             notes += silent.notes(self.daemon.health, view)
@@ -158,7 +178,7 @@ class Inputs:
                 f"the kustomization in {words.some(folders, 3)} is not applied; "
                 "give the output of `kubectl kustomize` instead"
             )
-        for obj in self._applied:
+        for obj in self._in_files.objects:
             if isinstance(obj, Service):
                 notes += gaps.workload_gaps(obj, self._in_files.workloads)
         return notes + [note for key in sorted(services) for note in gaps.notes(view, key)]
@@ -189,7 +209,7 @@ class Inputs:
 
     def _plan(self, mode: Mode, objects: Sequence[ApiObject]) -> View:
         with terminal.progress(f"Planning {len(objects)} objects"):
-            return View(self.config(mode), objects)
+            return View.planned(self.config(mode), objects)
 
     def _read(self, paths: Sequence[Path]) -> Manifests:
         if not paths:
@@ -200,10 +220,6 @@ class Inputs:
     @cached_property
     def _in_files(self) -> Manifests:
         return self._read(self._files)
-
-    @property
-    def _applied(self) -> list[ApiObject]:
-        return self._in_files.objects
 
     @cached_property
     def _cluster(self) -> list[ApiObject]:

@@ -16,7 +16,7 @@ _HEADINGS = ("SERVICE", "TYPE", "FRONTEND", "POLICY", "ALGORITHM", "ENDPOINTS")
 
 
 def run(inputs: Inputs) -> int:
-    view = inputs.view(inputs.mode())
+    view = inputs.in_force()
     only = inputs.flags["--namespace"]
     keys = sorted(key for key in view.services if only in ("", key.namespace))
     if inputs.wants_json:

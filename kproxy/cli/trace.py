@@ -32,7 +32,8 @@ def run(inputs: Inputs) -> int:
 
 def _run(inputs: Inputs) -> int:
     target = inputs.target()
-    view = inputs.view(inputs.choice().mode)
+    inputs.choice()
+    view = inputs.in_force(target)
     require_net_admin()
     match = targets.find(view, target, inputs.node_ips(view))
     if not match.frontends:

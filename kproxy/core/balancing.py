@@ -1,9 +1,11 @@
 """Slots: the list that a new connection picks its endpoint from."""
 
+import random
 from collections import Counter
 from functools import lru_cache
 from hashlib import blake2b
 from itertools import cycle, islice
+from typing import NamedTuple
 
 from kproxy.core.net import Address
 from kproxy.core.objects import Key
@@ -40,6 +42,26 @@ def shares(port: PortPlan, pool: Pool) -> dict[Address, float]:
     return {endpoint: held[endpoint] / len(table) for endpoint in pool.endpoints}
 
 
+class Pick(NamedTuple):
+    """An endpoint that was chosen, and the slot that it had."""
+
+    endpoint: Address
+    slot: int
+
+
+def next_pick(port: PortPlan, pool: Pool, last: Pick | None) -> Pick:
+    """What the rules would choose for a lone client's next connection."""
+    sticks = port.affinity_seconds or port.algorithm is Algorithm.CONSISTENT_HASH
+    if last and sticks and last.endpoint in pool.endpoints:
+        return last
+    table = slots(port, pool)
+    if port.algorithm.rotates:
+        slot = (last.slot + 1) % len(table) if last else 0
+    else:
+        slot = random.randrange(len(table))
+    return Pick(table[slot], slot)
+
+
 def stored_once(port: PortPlan, slot_count: int) -> bool:
     """Whether all of a port's frontends use one copy of a pool that has this many slots."""
     is_large = slot_count > MOST_OWN_SLOTS or len(port.frontends) > MOST_OWN_FRONTENDS
@@ -51,14 +73,14 @@ def slots_needed(plan: ServicePlan, capabilities: Capabilities) -> int:
     needed = 0
     for port in plan.ports:
         used = [pool for frontend in port.frontends for pool in frontend.pools]
-        for pool in {pool.policy: pool for pool in used}.values():
+        for pool in port.pools().values():
             size = free = 0
             if _uses_maglev(port):
                 size = _table_size(len(pool.endpoints))
             elif weights := pool.weights_in_use():
                 size, free = _weighted_size(weights), len(weights)
             # In iptables mode each frontend rotates through rules of its own.
-            is_copied = capabilities.turns_in_lists and port.algorithm.rotates
+            is_copied = capabilities.lists and port.algorithm.rotates
             if stored_once(port, size) and not is_copied:
                 needed += size - free
             else:
@@ -127,7 +149,7 @@ class SlotBudget:
     """Shares the slots out, oldest Service first, so that every node grants the same ones."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self._requests: dict[Key, tuple[str, Key, int]] = {}
         self._stale = False
         self.denied: set[Key] = set()
@@ -143,7 +165,7 @@ class SlotBudget:
         """Update `denied`; return the Services whose answer changed."""
         if not self._stale:
             return set()
-        denied, left = set(), self._limit
+        denied, left = set(), self.limit
         for _, key, count in sorted(self._requests.values()):
             if count > left:
                 denied.add(key)

@@ -79,7 +79,7 @@ class ClusterTracker:
         return self._node_plan != before
 
 
-def snapshot(family: Family, config: ProxyConfig, objects: Iterable[ApiObject]) -> Batch:
+def first_batch(family: Family, config: ProxyConfig, objects: Iterable[ApiObject]) -> Batch:
     """The batch that a fresh start would see."""
     tracker = ClusterTracker(family, config)
     for obj in objects:

@@ -12,6 +12,7 @@ from kproxy.core.plan import Pool, PortPlan, ServicePlan
 
 # How long the kernel keeps endpoints out after the daemon last asked it to.
 LEASE_SECONDS = 60
+RENEW_SECONDS = LEASE_SECONDS / 6
 
 
 class Silence(Struct, frozen=True):
@@ -71,7 +72,7 @@ def members(
     node_names = {e.ip: e.node_name for info in slices for e in info.endpoints}
     # A range has no one port to probe. It loses the addresses that declared ports find silent.
     for port in (port for port in plan.ports if not port.last_port):
-        for pool in {pool.policy: pool for each in port.frontends for pool in each.pools}.values():
+        for pool in port.pools().values():
             whole = pool.whole().endpoints
             for address in whole:
                 node_name = node_names.get(address.ip, "")

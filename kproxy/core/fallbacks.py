@@ -7,18 +7,15 @@ from msgspec.structs import replace
 from kproxy.core import limits
 from kproxy.core.balancing import SLOT_LIMIT
 from kproxy.core.guards import closed
-from kproxy.core.least_connections import LIST_LIMIT
 from kproxy.core.net import Family, Protocol
 from kproxy.core.plan import (
     Algorithm,
     Capabilities,
-    Forward,
     FrontendPlan,
     Pool,
     PortPlan,
     Refusal,
     ServicePlan,
-    Verdict,
     WarningEvent,
 )
 from kproxy.core.services import DEFAULT_AFFINITY_SECONDS
@@ -58,7 +55,7 @@ def within_rotations(plan: ServicePlan, capabilities: Capabilities) -> ServicePl
     if _rotated_endpoints(plan) <= limits.TARGETS:
         return plan
     limit = f"is for at most {limits.TARGETS:,} endpoints over all frontends"
-    if capabilities.turns_in_lists:
+    if capabilities.lists:
         message = f"served at random: a rotation in iptables mode {limit}"
         return _amended(plan, _at_random(plan, 0), limits.REASON, message)
     if _uses(plan, Algorithm.LEAST_CONNECTIONS):
@@ -67,21 +64,21 @@ def within_rotations(plan: ServicePlan, capabilities: Capabilities) -> ServicePl
     return plan
 
 
-def within_recent_lists(plan: ServicePlan, default: Algorithm) -> ServicePlan:
+def within_lists(plan: ServicePlan, default: Algorithm, most: int) -> ServicePlan:
     """The plan without its rotation, or its affinity, if those take iptables too many lists."""
     lists = sum(
         max((_size(pool) for each in port.frontends for pool in each.pools), default=0)
         for port in plan.ports
         if port.affinity_seconds
     )
-    limit = f"iptables mode gives a Service {limits.RECENT_LISTS:,} recent lists"
-    if lists > limits.RECENT_LISTS:
+    limit = f"iptables mode gives a Service {most:,} recent lists"
+    if lists > most:
         lists, ports = 0, (replace(port, affinity_seconds=0) for port in plan.ports)
         plan = _amended(plan, ports, limits.REASON, f"served without ClientIP affinity: {limit}")
     # Where round robin is the default, it only counts packets.
     if default is not Algorithm.ROUND_ROBIN:
         lists += _rotated_endpoints(plan)
-    if lists > limits.RECENT_LISTS:
+    if lists > most:
         return _amended(plan, _at_random(plan, 0), limits.REASON, f"served at random: {limit}")
     return plan
 
@@ -104,8 +101,8 @@ def without_slots(plan: ServicePlan, default: Algorithm) -> ServicePlan:
     return _amended(plan, _at_random(plan, 0), "SlotLimitReached", message)
 
 
-def without_lists(plan: ServicePlan) -> ServicePlan:
-    limit = f"iptables mode's {LIST_LIMIT} endpoints on this node"
+def without_lists(plan: ServicePlan, most: int) -> ServicePlan:
+    limit = f"iptables mode's {most} endpoints on this node"
     message = f"least-connections would pass {limit}; using round-robin"
     return _amended(plan, _in_turn(plan), "AlgorithmUnavailable", message)
 
@@ -162,16 +159,7 @@ def _uses(plan: ServicePlan, algorithm: Algorithm) -> bool:
 
 
 def _unweighted(port: PortPlan) -> PortPlan:
-    def even(verdict: Verdict) -> Verdict:
-        if isinstance(verdict, Forward):
-            return replace(verdict, pool=replace(verdict.pool, weights=()))
-        return verdict
-
-    frontends = (
-        replace(each, pod=even(each.pod), node=even(each.node), outside=even(each.outside))
-        for each in port.frontends
-    )
-    return replace(port, frontends=tuple(frontends))
+    return port.with_pools(lambda pool: replace(pool, weights=()))
 
 
 def _in_turn(plan: ServicePlan) -> Iterable[PortPlan]:

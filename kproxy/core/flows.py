@@ -4,14 +4,15 @@ Only a flow's first packet meets the rules. The rest follow its conntrack entry,
 sender keeps alive for ever, even when it leads nowhere.
 """
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
-from kproxy.core.net import LOOPBACK, Address, Protocol
-from kproxy.core.plan import Forward, Frontend, FrontendPlan, NodePlan, Pool, Verdict
-from kproxy.core.ranges import RangeIndex
+from kproxy.core.applied import Applied
+from kproxy.core.frontends import FrontendIndex
+from kproxy.core.net import Address, Protocol
+from kproxy.core.plan import Forward, Frontend, FrontendPlan, Pool, Verdict
 from kproxy.core.sorted_addresses import contains, difference
 
 
@@ -36,21 +37,17 @@ class Flow(Struct, frozen=True, gc=False):
 class StaleFlowFilter(Struct, frozen=True):
     """Judges flows by one family's plans. It asks about the host only when it must."""
 
-    node: NodePlan
-    frontends: Mapping[Frontend, FrontendPlan]
+    applied: Applied
     # Frontends whose rules may be newer than their flows.
     changed: Container[Frontend]
     # Frontends whose rules were removed. A flow that kube-proxy translated has no label, so only
     # this shows that it was a Service's.
-    gone: Container[Frontend]
+    gone: FrontendIndex[bool]
     local_ips: Container[bytes]
     # Whether a flow has the conntrack label that our rules set when they translate.
     labelled: Callable[[Flow], bool]
     # The UDP ports that the node's own sockets have.
     bound_ports: Callable[[], Container[int]]
-    # The port ranges among `frontends`, and among `gone`.
-    ranges: RangeIndex = field(default_factory=RangeIndex)
-    gone_ranges: RangeIndex = field(default_factory=RangeIndex)
 
     def is_stale(self, flow: Flow) -> bool:
         destination = flow.destination
@@ -67,8 +64,8 @@ class StaleFlowFilter(Struct, frozen=True):
         return not self._allows(plan, flow)
 
     def _plan_at(self, destination: Frontend) -> FrontendPlan | None:
-        frontend = frontend_of(destination, self.node, self.frontends, self.ranges, self.local_ips)
-        return self.frontends.get(frontend) if frontend else None
+        served = self.applied.frontend_at(destination, self.local_ips)
+        return served.plan if served else None
 
     def _hides_frontend(self, flow: Flow) -> bool:
         """Whether a program on the node, since stopped, began this UDP flow *from* a frontend.
@@ -95,17 +92,15 @@ class StaleFlowFilter(Struct, frozen=True):
 
     def _lost_its_frontend(self, flow: Flow) -> bool:
         """Whether a translated flow of no frontend was a Service's, and not another program's."""
-        destination = flow.destination
-        if destination in self.gone or self.gone_ranges.find(destination):
+        node, destination = self.applied.node, flow.destination
+        if self.gone.find(destination, node, self.local_ips):
             return True
-        node_port, ip = node_port_of(destination), destination.ip
-        plan = self.frontends.get(node_port)
-        if plan and any(_leads_to(verdict, flow.target) for verdict in _verdicts(plan)):
+        served = self.applied.frontends.get(destination.as_node_port())
+        if served and any(_leads_to(verdict, flow.target) for verdict in _verdicts(served.plan)):
             # An address that only a route makes local is not in `local_ips`, but is still served.
-            served = self.node.serves_node_ports_on(ip)
-            return not served and (_is_local(self.node, ip, self.local_ips) or self.labelled(flow))
-        if not plan and node_port in self.gone and takes_node_ports(self.node, ip, self.local_ips):
-            return True
+            if node.serves_node_ports_on(destination.ip):
+                return False
+            return node.is_local(destination.ip, self.local_ips) or self.labelled(flow)
         return self.labelled(flow)
 
     def _allows(self, plan: FrontendPlan, flow: Flow) -> bool:
@@ -115,32 +110,8 @@ class StaleFlowFilter(Struct, frozen=True):
         verdict = _leads_to(plan.pod, target)
         if verdict == _leads_to(plan.node, target) == _leads_to(plan.outside, target):
             return verdict
-        clients = self.node.clients_at(flow.source, self.local_ips)
+        clients = self.applied.node.clients_at(flow.source, self.local_ips)
         return any(_leads_to(plan.verdict(client), target) for client in clients)
-
-
-def node_port_of(destination: Frontend) -> Frontend:
-    return Frontend(b"", destination.protocol, destination.port)
-
-
-def frontend_of(
-    destination: Frontend,
-    node: NodePlan,
-    frontends: Container[Frontend],
-    ranges: RangeIndex,
-    local_ips: Container[bytes],
-) -> Frontend | None:
-    """Which of the frontends a connection came through, in the order that the rules try them."""
-    if destination in frontends:
-        return destination
-    node_port = node_port_of(destination)
-    if node_port in frontends and takes_node_ports(node, destination.ip, local_ips):
-        return node_port
-    return ranges.find(destination)
-
-
-def takes_node_ports(node: NodePlan, ip: bytes, local_ips: Container[bytes]) -> bool:
-    return node.serves_node_ports_on(ip) and _is_local(node, ip, local_ips)
 
 
 def change_stales_flows(before: FrontendPlan | None, after: FrontendPlan | None) -> bool:
@@ -148,15 +119,6 @@ def change_stales_flows(before: FrontendPlan | None, after: FrontendPlan | None)
     if before is None or after is None or before.source_ranges != after.source_ranges:
         return True
     return any(map(_narrows, _verdicts(before), _verdicts(after)))
-
-
-def node_change_stales_flows(before: NodePlan, after: NodePlan) -> bool:
-    """Whether this change to the node can leave a flow stale, though no frontend changed."""
-    return (
-        before.pods != after.pods
-        or before.node_port_ranges != after.node_port_ranges
-        or before.localhost_node_ports != after.localhost_node_ports
-    )
 
 
 def _narrows(before: Verdict, after: Verdict) -> bool:
@@ -177,7 +139,3 @@ def _leads_to(verdict: Verdict, target: Address) -> bool:
 
 def _allows(pool: Pool, target: Address) -> bool:
     return contains(pool.endpoints, target) or contains(pool.draining, target)
-
-
-def _is_local(node: NodePlan, ip: bytes, local_ips: Container[bytes]) -> bool:
-    return ip in LOOPBACK[node.family] or ip in local_ips

@@ -36,7 +36,7 @@ def guards_of(service: ServiceInfo, node: NodePlan) -> Guards:
     # iptables writes the ranges for each frontend. nftables writes them once, and again for each
     # frontend of a port range that it counts.
     ports = len(service.ports) + len(service.port_ranges)
-    is_copied = node.capabilities.turns_in_lists
+    is_copied = node.capabilities.lists is not None
     copies = ports if is_copied else len(service.port_ranges) * node.service_metrics
     cost = max(copies, (ports or 1) / limits.COMPARISONS_PER_WRITE)
     # In nftables mode every copy also lists all the addresses, for the reason below.

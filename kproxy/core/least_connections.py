@@ -16,8 +16,6 @@ from kproxy.core.plan import Algorithm, Frontend, Pool, PortPlan, ServicePlan
 
 # The longest list of turns. A wider gap closes over several counts.
 MAX_TURNS = 4096
-# How many endpoints may catch up on one node, for each IP family, if each needs a `recent` list.
-LIST_LIMIT = 1000
 
 
 class CatchUp(NamedTuple):

@@ -23,9 +23,6 @@ TARGETS = 500_000
 # A list that frontends share is written once, but a sync still compares it for each of them,
 # several times over. An entry that this many frontends share counts as one that is written.
 COMPARISONS_PER_WRITE = 20
-# iptables keeps affinity and rotations in a `recent` list for each endpoint, and walks all lists to
-# find one. That is quadratic, so a Service with more is served without them.
-RECENT_LISTS = 10_000
 # Port ranges that all Services together may claim at one address.
 RANGE_CLAIMS = 256
 # Warnings about one Service. Each becomes a line in the log, and an Event.

@@ -23,7 +23,7 @@ class Key(NamedTuple):
         return f"{self.namespace}/{self.name}" if self.namespace else self.name
 
 
-class _Fields(Struct, frozen=True, rename="camel", gc=False):
+class _Fields(Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
     pass
 
 

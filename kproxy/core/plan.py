@@ -5,7 +5,7 @@ no longer allows. Every tuple is sorted, so equal objects give equal plans.
 """
 
 import enum
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from math import gcd
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -41,6 +41,9 @@ class Frontend(Struct, frozen=True, order=True, gc=False):
     def __str__(self) -> str:
         address = Address(self.ip, self.port) if self.ip else f"*:{self.port}"
         return f"{address}{f'-{self.last_port}' if self.last_port else ''}/{self.protocol}"
+
+    def as_node_port(self) -> "Frontend":
+        return Frontend(b"", self.protocol, self.port)
 
     def covers(self, destination: "Frontend") -> bool:
         """Whether a single port is this one, or lies in this range."""
@@ -194,6 +197,25 @@ class PortPlan(Struct, frozen=True, gc=False):
     # Hashing has one slot for each endpoint, so most clients move when the endpoints change.
     plain_hash: bool = False
 
+    def pools(self) -> dict[TrafficPolicy, Pool]:
+        """The pools that some client reaches. All of a port's frontends share them."""
+        return {pool.policy: pool for each in self.frontends for pool in each.pools}
+
+    def with_pools(self, change: Callable[[Pool], Pool]) -> "PortPlan":
+        """The same port, with each pool replaced by what `change` makes of it."""
+        pools = {policy: change(pool) for policy, pool in self.pools().items()}
+
+        def changed(verdict: Verdict) -> Verdict:
+            if isinstance(verdict, Forward):
+                return Forward(pools[verdict.pool.policy], verdict.masquerade)
+            return verdict
+
+        frontends = (
+            replace(f, pod=changed(f.pod), node=changed(f.node), outside=changed(f.outside))
+            for f in self.frontends
+        )
+        return replace(self, frontends=tuple(frontends))
+
     def remembered_as(self, endpoint: Address) -> Address:
         """What affinity knows an endpoint by."""
         return Address(endpoint.ip, 0) if self.shares_affinity else endpoint
@@ -222,9 +244,15 @@ class ServicePlan(Struct, frozen=True, gc=False):
     ports: tuple[PortPlan, ...]
     health_check: HealthCheck | None = None
     warnings: tuple[WarningEvent, ...] = ()
+    # Whether its endpoints may be probed, and ejected if they do not answer.
+    health_checked: bool = True
 
     def frontends(self) -> Iterator[tuple[PortPlan, FrontendPlan]]:
         return ((port, frontend) for port in self.ports for frontend in port.frontends)
+
+    def ejected_ips(self) -> frozenset[bytes]:
+        pools = (pool for port in self.ports for pool in port.pools().values())
+        return frozenset(address.ip for pool in pools for address in pool.ejected)
 
 
 class Change(NamedTuple):
@@ -232,6 +260,21 @@ class Change(NamedTuple):
 
     before: ServicePlan | None
     after: ServicePlan | None
+
+    @property
+    def key(self) -> Key:
+        plan = self.after or self.before
+        assert plan
+        return plan.key
+
+
+class ListLimits(Struct, frozen=True):
+    """For a back end that keeps state in a list for each endpoint: how many lists it can afford."""
+
+    # For the affinity and rotations of one Service.
+    per_service: int
+    # For the least connections of all Services together.
+    per_node: int
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -246,19 +289,19 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     sctp: bool = True
     # Looking a port up among ranges.
     port_ranges: bool = True
-    # Least connections takes a `recent` list for each endpoint, and only so many are affordable.
-    turns_in_lists: bool = False
+    # None for a back end that has maps. One without also repeats its rules for each frontend.
+    lists: ListLimits | None = None
     # Conntrack labels can be set and matched.
     labels: bool = False
 
 
-class PodRanges(Struct, frozen=True):
+class PodRanges(Struct, frozen=True, tag=True):
     """Packets from these sources come from pods."""
 
     cidrs: tuple[Cidr, ...]
 
 
-class PodInterface(Struct, frozen=True):
+class PodInterface(Struct, frozen=True, tag=True):
     """Packets that arrive on this interface, or on one whose name starts so, come from pods."""
 
     name: str
@@ -314,6 +357,13 @@ class NodePlan(Struct, frozen=True, kw_only=True):
             return self.localhost_node_ports
         return self.in_node_port_ranges(local_ip)
 
+    def is_local(self, ip: bytes, local_ips: Container[bytes]) -> bool:
+        return ip in LOOPBACK[self.family] or ip in local_ips
+
+    def takes_node_ports(self, ip: bytes, local_ips: Container[bytes]) -> bool:
+        """Whether a packet to this address meets the node ports."""
+        return self.serves_node_ports_on(ip) and self.is_local(ip, local_ips)
+
     def by_client(self, actions: Mapping[Client, _T]) -> list[tuple[ClientMatch, _T]]:
         """The fewest rules that give each kind of client its action. The first match wins."""
         rules: list[tuple[ClientMatch, _T]] = []
@@ -331,18 +381,8 @@ class NodePlan(Struct, frozen=True, kw_only=True):
             match match:
                 case Cidr() if source in match:
                     return (client,)
-                case LocalSource() if source in local_ips or source in LOOPBACK[self.family]:
+                case LocalSource() if self.is_local(source, local_ips):
                     return (client,)
                 case PodInterface() | None:
                     possible += (client,)
         return possible
-
-
-class Synced(NamedTuple):
-    """What the kernel has just accepted."""
-
-    node: NodePlan
-    changes: list[Change]
-    # Frontends that an earlier run left and this one has removed.
-    gone: set[Frontend]
-    full: bool

@@ -1,7 +1,5 @@
 """Keeps the plans of one IP family current, replanning only what a batch can have changed."""
 
-from collections.abc import Container
-
 from msgspec.structs import replace
 
 from kproxy.core import ejection, fallbacks, trimming, verdicts
@@ -9,7 +7,7 @@ from kproxy.core.balancing import SLOT_LIMIT, SlotBudget, slots_needed
 from kproxy.core.claims import Claims
 from kproxy.core.cluster import Batch
 from kproxy.core.endpoints import Slices
-from kproxy.core.least_connections import LIST_LIMIT, lists_needed
+from kproxy.core.least_connections import lists_needed
 from kproxy.core.merging import MergedSlices
 from kproxy.core.objects import Key
 from kproxy.core.plan import Algorithm, NodePlan, ServicePlan
@@ -22,7 +20,7 @@ KEEP_MERGED_FROM = 200
 class Planner:
     """The desired plan of every Service: a function of the current objects, not their history."""
 
-    def __init__(self, slot_limit: int = SLOT_LIMIT, list_limit: int = LIST_LIMIT) -> None:
+    def __init__(self, slot_limit: int = SLOT_LIMIT) -> None:
         self._node: NodePlan | None = None
         self._services: dict[Key, ServiceInfo] = {}
         self._slices: dict[Key, Slices] = {}
@@ -30,7 +28,7 @@ class Planner:
         self._claims = Claims()
         self._health = ejection.EndpointHealth()
         self._budget = SlotBudget(slot_limit)
-        self._lists = SlotBudget(list_limit)
+        self._lists = SlotBudget(0)
         self.plans: dict[Key, ServicePlan] = {}
 
     def apply(self, batch: Batch) -> dict[Key, ServicePlan | None]:
@@ -44,7 +42,7 @@ class Planner:
             if plan and key in self._budget.denied:
                 plan = fallbacks.without_slots(plan, batch.node.default_algorithm)
             if plan and key in self._lists.denied:
-                plan = fallbacks.without_lists(plan)
+                plan = fallbacks.without_lists(plan, self._lists.limit)
             if plan == self.plans.get(key):
                 continue
             changes[key] = plan
@@ -54,20 +52,8 @@ class Planner:
                 del self.plans[key]
         return changes
 
-    def members(self, ips: Container[bytes], nodes: Container[str] = ()) -> list[ejection.Member]:
-        """The endpoints at these addresses or on these nodes, in Services that are not exempt."""
-        return [
-            member
-            for key, slices in self._slices.items()
-            if ejection.has_any(slices, ips, nodes)
-            if key in self.plans and self._services[key].health_checked
-            for member in ejection.members(self.plans[key], slices, ips, nodes)
-        ]
-
-    def count_nodes(self) -> int:
-        """How many nodes have endpoints."""
-        infos = (info for slices in self._slices.values() for info in slices)
-        return len({endpoint.node_name for info in infos for endpoint in info.endpoints})
+    def slices(self, key: Key) -> Slices:
+        return self._slices.get(key, ())
 
     def _absorb(self, batch: Batch) -> set[Key]:
         """Remember the batch's objects; return the Services that they bear on."""
@@ -88,6 +74,7 @@ class Planner:
         if node != self._node:
             self._node = node
             self._merged.clear()
+            self._lists = SlotBudget(lists.per_node if (lists := node.capabilities.lists) else 0)
             affected.update(self._services)
         if batch.health != self._health:
             # This walks every endpoint, but only as some fall silent or return.
@@ -113,13 +100,13 @@ class Planner:
         plan = fallbacks.within(plan, node.capabilities)
         if service.algorithm.rotates:
             plan = fallbacks.within_rotations(plan, node.capabilities)
-        if node.capabilities.turns_in_lists:
-            plan = fallbacks.within_recent_lists(plan, node.default_algorithm)
+        if lists := node.capabilities.lists:
+            plan = fallbacks.within_lists(plan, node.default_algorithm, lists.per_service)
         plain = service.algorithm is not Algorithm.CONSISTENT_HASH and not verdicts.has_weights(
             service, slices
         )
         slots = 0 if plain else slots_needed(plan, node.capabilities)
         self._budget.request(key, service.created, slots)
-        if node.capabilities.turns_in_lists:
+        if lists:
             self._lists.request(key, service.created, lists_needed(plan))
         return plan

@@ -62,6 +62,7 @@ def plan_service(
         tuple(ports),
         _health_check(service, merged.slices, node),
         tuple(sorted(told[: limits.WARNINGS])),
+        service.health_checked,
     )
 
 

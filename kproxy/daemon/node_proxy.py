@@ -11,6 +11,7 @@ from kproxy.config.settings import EndpointHealthMode, Mode, Settings
 from kproxy.core.ejection import EndpointHealth
 from kproxy.core.net import Family
 from kproxy.core.objects import Kind
+from kproxy.core.snapshot import Snapshot
 from kproxy.daemon import memory
 from kproxy.daemon.proxier import Proxier
 from kproxy.endpoint_health import observer
@@ -45,7 +46,7 @@ class NodeProxy:
     ) -> None:
         self._settings, self._choice, self._metrics = settings, choice, metrics
         self._worker, config = worker, settings.proxy
-        self._available = [f for f, b in backends.items() if not isinstance(b, UnavailableBackend)]
+        available = [f for f, b in backends.items() if not isinstance(b, UnavailableBackend)]
         self._feed = feed
         for tracker in feed.trackers.values():
             tracker.limit_to(config.capabilities)
@@ -60,7 +61,7 @@ class NodeProxy:
                 traffic=self._traffic,
                 events=events,
                 healthy=self._healthy,
-                coexists=choice.mode is Mode.NFTABLES and family in self._available,
+                coexists=choice.mode is Mode.NFTABLES and family in available,
             )
             for family, backend in backends.items()
         }
@@ -82,22 +83,22 @@ class NodeProxy:
                 tasks.create_task(proxier.run(self._feed.trackers[family]))
             if self._traffic:
                 tasks.create_task(self._traffic.run())
-            for family in self._available:
-                await self._proxiers[family].loop.first_sync.wait()
+            tasks.create_task(self._take_over(metrics_server))
+            for proxier in self._proxiers.values():
+                await proxier.loop.first_sync.wait()
             log.info("serving")
             tasks.create_task(memory.settle())
             if self._settings.endpoint_health is EndpointHealthMode.OFF:
                 await self._worker.run(observer.remove_tables)
-            ipvs = IpvsDrain(self._worker, self._settings.ipvs.exclude_cidrs, self._node_ips)
-            takeover = Takeover(
-                self._choice,
-                self._worker,
-                metrics_server.released,
-                self._take_over,
-                self._others_removed,
-                ipvs,
-            )
-            await takeover.run(self._settings.sync_period)
+
+    def snapshot(self) -> Snapshot:
+        """What the commands explain. It is whole once `has_synced`."""
+        families = filter(None, (each.reconciler.applied for each in self._proxiers.values()))
+        node = self._feed.trackers[Family.IPV4].node if self._feed.has_node else None
+        return Snapshot(list(families), node, list(self._feed.services.values()))
+
+    def has_synced(self) -> bool:
+        return all(each.has_synced() for each in self._proxiers.values())
 
     def endpoint_health(self) -> EndpointHealth:
         """What the probes of both families have found."""
@@ -110,8 +111,7 @@ class NodeProxy:
     def close(self) -> None:
         """Call it once the worker has stopped, and before the node's lock is released."""
         for proxier in self._proxiers.values():
-            if proxier.coexistence:
-                proxier.coexistence.close()
+            proxier.reconciler.close()
 
     def _serve_http(self, tasks: asyncio.TaskGroup) -> HttpServer:
         """Start the health server and the metrics server; return the latter."""
@@ -144,10 +144,12 @@ class NodeProxy:
     def _addresses_changed(self, family: Family) -> None:
         self._proxiers[family].addresses_changed()
 
-    async def _take_over(self, has_leftovers: bool) -> None:
+    async def _take_over(self, metrics_server: HttpServer) -> None:
+        # A family whose sync fails must not leave the other to a stopped kube-proxy's rules.
         for proxier in self._proxiers.values():
-            await self._worker.run(proxier.take_over, has_leftovers)
-
-    async def _others_removed(self) -> None:
-        for proxier in self._proxiers.values():
-            await proxier.others_removed()
+            await proxier.loop.first_attempt.wait()
+        ipvs = IpvsDrain(self._worker, self._settings.ipvs.exclude_cidrs, self._node_ips)
+        takeover = Takeover(
+            self._choice, self._worker, self._proxiers, metrics_server.released, ipvs
+        )
+        await takeover.run(self._settings.sync_period)

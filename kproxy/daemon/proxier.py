@@ -3,17 +3,19 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 
 from kproxy.backends import kube_proxy
 from kproxy.backends.base import Backend
 from kproxy.config.settings import EndpointHealthMode, Settings
+from kproxy.core.applied import Synced
 from kproxy.core.cluster import ClusterTracker
 from kproxy.core.ejection import EndpointHealth
 from kproxy.core.net import Family
-from kproxy.core.plan import ServicePlan, Synced, WarningEvent
+from kproxy.core.plan import ServicePlan, WarningEvent
 from kproxy.endpoint_health.monitor import Monitor
+from kproxy.endpoint_health.observer import Observer
 from kproxy.endpoint_health.report import Report
 from kproxy.host import sysctls
 from kproxy.metrics.daemon import FamilyMetrics, Metrics
@@ -24,7 +26,7 @@ from kproxy.sources.api.events import EventRecorder
 from kproxy.sync.coexistence import Coexistence
 from kproxy.sync.connection_counter import ConnectionCounter
 from kproxy.sync.conntrack_cleaner import ConntrackCleaner
-from kproxy.sync.reconciler import Reconciler
+from kproxy.sync.reconciler import Reconciler, SupportingRules
 from kproxy.sync.sync_loop import SyncLoop
 from kproxy.sync.worker import Worker
 
@@ -47,13 +49,20 @@ class Proxier:
         healthy: Callable[[], bool],
         coexists: bool,
     ) -> None:
-        self._family, self._backend, self._settings = family, backend, settings
-        self._worker, self._traffic, self._events = worker, traffic, events
+        self._family, self._worker = family, worker
+        self._traffic, self._events = traffic, events
         family_metrics = FamilyMetrics(metrics, family)
-        reconciler = self._reconciler = Reconciler(backend)
+        supporting: list[SupportingRules] = [Coexistence(family, settings)] if coexists else []
+        self._ejects = settings.endpoint_health is EndpointHealthMode.EJECT
+        self.monitor: Monitor | None = None
+        if settings.endpoint_health is not EndpointHealthMode.OFF:
+            supporting.append(observer := Observer(family))
+            report = Report(family, settings.proxy.node_name, metrics.endpoints, events)
+            self.monitor = Monitor(family, worker, observer, report)
+        self.reconciler = Reconciler(backend, supporting)
         self.loop = SyncLoop(
             family,
-            reconciler,
+            self.reconciler,
             worker,
             family_metrics,
             sync_period=settings.sync_period,
@@ -64,19 +73,6 @@ class Proxier:
         self._health_checks = HealthCheckPorts(healthy, self._warn)
         relays = settings.proxy.relay_ipv6_localhost and family is Family.IPV6
         self._relay = LocalhostRelay(self._warn) if relays else None
-        self.coexistence = (
-            Coexistence(family, settings, worker, family_metrics, self.conntrack.recheck_all)
-            if coexists
-            else None
-        )
-        self._ejects = settings.endpoint_health is EndpointHealthMode.EJECT
-        self._report: Report | None = None
-        self.monitor: Monitor | None = None
-        if settings.endpoint_health is not EndpointHealthMode.OFF:
-            count_nodes = partial(worker.run, reconciler.planner.count_nodes)
-            name = settings.proxy.node_name
-            self._report = Report(family, name, metrics.endpoints, events, count_nodes)
-            self.monitor = Monitor(family, worker, reconciler, self._report)
         if traffic:
             traffic.add_family(family, backend.counters)
 
@@ -88,8 +84,6 @@ class Proxier:
 
         if self.monitor and not await self.monitor.start(eject):
             self.monitor = None
-        if self.coexistence:
-            await self.coexistence.start(self._settings.proxy.capabilities[self._family])
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.loop.run(tracker, self))
             await self.loop.first_sync.wait()
@@ -100,55 +94,46 @@ class Proxier:
             if self.monitor:
                 tasks.create_task(self.monitor.run())
             tasks.create_task(self._connections.run())
-            if self.coexistence:
-                tasks.create_task(self.coexistence.run())
 
     def addresses_changed(self) -> None:
         self._health_checks.addresses_changed()
         self.conntrack.recheck_all()
 
-    def take_over(self, has_leftovers: bool) -> None:
-        """Put our rules in force in place of a stopped kube-proxy's.
+    def has_synced(self) -> bool:
+        return self.loop.first_sync.is_set()
 
-        This is one call on the worker, so that no repair sees both and gives way to kube-proxy's.
-        """
-        if has_leftovers:
-            self._reconciler.adopt_clients()
-        with self.coexistence.taking_over() if self.coexistence else nullcontext():
-            self._backend.take_over()
-            if has_leftovers:
-                kube_proxy.disable(self._family)
+    async def take_over(self, *, has_leftovers: bool) -> None:
+        disable = partial(kube_proxy.disable, self._family) if has_leftovers else None
+        await self._worker.run(self.reconciler.take_over, disable)
 
     async def others_removed(self) -> None:
         """Another proxy's rules have gone, and left their flows and their place to ours."""
+        await self._worker.run(self.reconciler.maintain, True)
         self.conntrack.recheck_all()
-        if self.coexistence:
-            await self.coexistence.refresh()
+
+    def repaired(self) -> None:
+        self.conntrack.recheck_all()
 
     def syncing(self) -> AbstractContextManager[None]:
         return self.conntrack.syncing()
 
     async def synced(self, synced: Synced) -> None:
-        if self.coexistence:
-            await self.coexistence.synced(synced)
         # Rules first: a flow deleted earlier could have returned to the same dead endpoint.
-        self.conntrack.synced(synced.node, synced.changes, synced.gone)
-        if synced.full:
-            self.conntrack.recheck_all()
+        self.conntrack.synced(synced)
         self._connections.synced(synced)
-        self._health_checks.synced(synced)
+        self._health_checks.synced(synced.applied)
         if self._relay:
             self._relay.synced(synced)
-        if self._report:
-            self._report.synced(synced)
+        if self.monitor:
+            self.monitor.synced(synced.applied)
         if self._traffic:
-            self._traffic.synced(synced.node, synced.changes)
+            self._traffic.synced(synced)
         for before, after in synced.changes:
             for warning in after.warnings if after else ():
                 if after and not (before and warning in before.warnings):
                     self._warn(after, warning)
         # Only now, because the rules hold the guard that makes it safe.
-        if synced.node.localhost_node_ports and not self.loop.first_sync.is_set():
+        if synced.applied.node.localhost_node_ports and not self.has_synced():
             await self._worker.run(sysctls.enable_route_localnet)
 
     def _warn(self, service: ServicePlan, warning: WarningEvent) -> None:

@@ -6,7 +6,7 @@ import resource
 import signal
 import sys
 from collections.abc import Coroutine
-from contextlib import AsyncExitStack, ExitStack, closing, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from kproxy.backends.unavailable import UnavailableBackend
 from kproxy.config.settings import Settings
 from kproxy.core.net import Family
 from kproxy.core.plan import Capabilities
-from kproxy.daemon import config_watch
+from kproxy.daemon import config_watch, introspection
 from kproxy.daemon import lock as node_lock
 from kproxy.daemon.node_proxy import NodeProxy
 from kproxy.errors import KproxyError
@@ -69,7 +69,7 @@ async def _serve(settings: Settings) -> None:
     async with AsyncExitStack() as stack:
         registry = CollectorRegistry()
         source, events = await stack.enter_async_context(open_source(settings, registry))
-        lock = stack.enter_context(closing(await node_lock.lock()))
+        stack.enter_context(await node_lock.lock())
         worker = Worker()
         # These run before the lock is released, so the last write ends before another can begin.
         after_worker = stack.enter_context(ExitStack())
@@ -95,10 +95,14 @@ async def _serve(settings: Settings) -> None:
         proxy = NodeProxy(settings, choice, backends, feed, worker, metrics, events)
         after_worker.callback(proxy.close)
 
-        info = node_lock.DaemonInfo(
+        info = introspection.DaemonInfo(
             tuple(sys.argv[1:]), str(Path.cwd()), choice.mode, choice.flavor, capabilities
         )
-        tasks.create_task(lock.answer(lambda: replace(info, health=proxy.endpoint_health())))
+
+        def describe() -> introspection.DaemonInfo:
+            return replace(info, health=proxy.endpoint_health(), has_snapshot=proxy.has_synced())
+
+        tasks.create_task(introspection.serve(describe, proxy.snapshot))
         if settings.config_file:
             tasks.create_task(config_watch.fail_on_change(settings.config_file))
         if events:

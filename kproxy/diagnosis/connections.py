@@ -6,10 +6,8 @@ from collections.abc import Container, Iterable, Iterator
 
 from msgspec import Struct
 
-from kproxy.core.flows import frontend_of
-from kproxy.core.net import Address, Family, format_ip
-from kproxy.core.plan import Frontend, FrontendPlan
-from kproxy.core.ranges import RangeIndex
+from kproxy.core.net import Address, format_ip
+from kproxy.core.plan import FrontendPlan
 from kproxy.diagnosis.view import PortView, View
 from kproxy.host import conntrack
 from kproxy.host.sysctls import conntrack_usage
@@ -111,21 +109,18 @@ def count(
 ) -> Report:
     """Read the table. With `idle_too`, endpoints that have no connection are listed as well."""
     ports: dict[int, _Port] = {}
-    # Every frontend is here, or a range would take the flows of a port that is declared in it.
-    by_family: dict[Family, dict[Frontend, _Port | None]] = {
-        family: {each.frontend: None for plan in plans.values() for _, each in plan.frontends()}
-        for family, (_, plans, _) in view.families.items()
+    counted = {
+        (port.node.family, plan.frontend): ports.setdefault(id(port.plan), _Port(port))
+        for port, plan in chosen
     }
-    for port_view, plan in chosen:
-        counts = ports.setdefault(id(port_view.plan), _Port(port_view))
-        by_family[port_view.node.family][plan.frontend] = counts
     clients, others, closed = Counter[bytes](), Counter[bytes](), 0
-    for family, served in by_family.items():
-        node, ranges = view.families[family].node, RangeIndex(served)
+    for family, (node, _, _) in view.families.items():
+        index = view.index(family)
         for flow in conntrack.all_flows(family):
-            front = frontend_of(flow.destination, node, served, ranges, local_ips)
-            port = served.get(front) if front else None
-            if front is None or port is None or conntrack.is_closed(flow):
+            found = index.find(flow.destination, node, local_ips)
+            front = found and found[1].frontend
+            port = front and counted.get((family, front))
+            if not (front and port) or conntrack.is_closed(flow):
                 closed += port is not None
                 others[flow.source] = others.get(flow.source, 0) + 1
                 continue

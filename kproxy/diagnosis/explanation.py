@@ -165,6 +165,7 @@ def _verdict(
         policy = TrafficPolicy.LOCAL if local else TrafficPolicy.CLUSTER
         pool = select(candidates(endpoints, port.node), policy)
     used = shares(port.plan, pool)
+    node_names = {address: endpoint.node_name for address, endpoint in endpoints.items()}
     return VerdictExplanation(
         clients=clients,
         action=action,
@@ -172,7 +173,7 @@ def _verdict(
         policy=pool.policy,
         basis=pool.basis if used else None,
         client_address_kept=isinstance(verdict, Forward) and not verdict.masquerade,
-        endpoints=[Used(str(a), endpoints[a].node_name, share) for a, share in used.items()],
+        endpoints=[Used(str(a), node_names.get(a, ""), share) for a, share in used.items()],
         left_out=[
             LeftOut(str(address), endpoint.node_name, why_left_out(endpoint, pool, port.node))
             for address, endpoint in endpoints.items()

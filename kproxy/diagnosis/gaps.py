@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
+from kproxy.core.net import Family
 from kproxy.core.objects import Key, Service
-from kproxy.core.plan import Refusal
-from kproxy.core.services import why_unproxied
+from kproxy.core.plan import Algorithm, Refusal
+from kproxy.core.services import service_info, why_unproxied
 from kproxy.diagnosis import words
 from kproxy.diagnosis.view import PortView, View
 from kproxy.sources.manifests.workloads import Workloads
@@ -31,7 +32,16 @@ def notes(view: View, key: Key) -> Iterator[str]:
 def why_no_rules(view: View, key: Key) -> str | None:
     if view.plans(key):
         return None
-    return why_unproxied(view.services[key]) or "its ClusterIP is not an IP address"
+    service = view.services[key]
+    return why_unproxied(service) or (
+        "they are not written yet"
+        if _has_cluster_ip(service)
+        else "its ClusterIP is not an IP address"
+    )
+
+
+def _has_cluster_ip(service: Service) -> bool:
+    return any(service_info(service, family, Algorithm.RANDOM) for family in Family)
 
 
 def frontend_gaps(view: View, key: Key) -> Iterator[Gap]:

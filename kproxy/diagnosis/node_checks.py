@@ -197,10 +197,10 @@ def _kube_proxy(node: _Node) -> _Results:
     elif not leftovers:
         yield Status.OK, "none of its rules are here", ""
     elif kube_proxy.is_running():
-        cause = f"it runs here too, and its rules may take the traffic: {leftovers}"
+        cause = f"it runs here too, and its rules serve in place of kproxy's: {leftovers}"
         yield Status.WARN, cause, "Stop it; kproxy then removes them."
     else:
-        cause = f"it has left stale rules, which may take the traffic: {leftovers}"
+        cause = f"it has left stale rules, which may serve in place of kproxy's: {leftovers}"
         yield (
             Status.FAIL,
             cause,

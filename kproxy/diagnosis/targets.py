@@ -111,35 +111,18 @@ def _nearest(key: Key, view: View) -> list[str]:
 def _by_address(view: View, target: ByAddress, node_ips: Container[bytes]) -> Match:
     ip, family = target.address.ip, Family.of(target.address.ip)
     node, plans, _ = view.families[family]
-    on_port = {
-        frontend.frontend.ip: Match(key, [(port, frontend)])
-        for key in plans
-        for port, frontend in view.frontends(key)
-        if port.node.family is family and frontend.frontend.protocol is target.protocol
-        if frontend.frontend.port == target.address.port and not frontend.frontend.last_port
-    }
-    asked = Frontend(ip, target.protocol, target.address.port)
-    in_range = [
-        Match(key, [(port, frontend)])
-        for key in plans
-        for port, frontend in view.frontends(key)
-        if frontend.frontend.last_port and frontend.frontend.covers(asked)
-    ]
-    if ip in on_port:
-        return on_port[ip]
-    is_local = ip in node_ips or ip in LOOPBACK[family]
-    if node_port := on_port.get(b""):
-        relayed = view.config.relay_ipv6_localhost and target.protocol is Protocol.TCP
-        if (is_local and node.serves_node_ports_on(ip)) or (
-            relayed and ip in LOOPBACK[Family.IPV6]
-        ):
-            return node_port
-    if in_range:
-        return in_range[0]
+    index, asked = view.index(family), Frontend(ip, target.protocol, target.address.port)
+    node_port, found = index.get(asked.as_node_port()), index.find(asked, node, node_ips)
+    relayed = view.config.relay_ipv6_localhost and target.protocol is Protocol.TCP
+    if relayed and ip in LOOPBACK[Family.IPV6]:
+        found = found or node_port
+    if found:
+        return Match(found[0].service.key, [found])
     if node_port:
+        is_local = node.is_local(ip, node_ips)
         why = "--nodeport-addresses leaves out" if is_local else f"{node.name} does not have"
         raise KproxyError(
-            f"no rule matches {target}: that is a node port of {node_port.key}, "
+            f"no rule matches {target}: that is a node port of {node_port[0].service.key}, "
             f"but {why} the address {format_ip(ip)}"
         )
     for key, plan in plans.items():

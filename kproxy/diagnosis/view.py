@@ -1,17 +1,19 @@
 """A cluster at one moment, as one node plans it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from kproxy.core.cluster import snapshot
+from kproxy.core.cluster import first_batch
 from kproxy.core.endpoints import Endpoint, Slices
+from kproxy.core.frontends import FrontendIndex
 from kproxy.core.merging import MergedSlices
 from kproxy.core.net import Address, Family
 from kproxy.core.node import NodeInfo, node_info
-from kproxy.core.objects import ApiObject, Key, Node, Service
+from kproxy.core.objects import ApiObject, Key, Node, ObjectMeta, Service
 from kproxy.core.plan import FrontendPlan, NodePlan, PortPlan, ServicePlan
 from kproxy.core.planner import Planner
 from kproxy.core.proxy_config import ProxyConfig
+from kproxy.core.snapshot import Snapshot, decode_service
 
 
 class FamilyView(NamedTuple):
@@ -19,7 +21,7 @@ class FamilyView(NamedTuple):
 
     node: NodePlan
     plans: dict[Key, ServicePlan]
-    slices: dict[Key, Slices]
+    slices: Mapping[Key, Slices]
 
 
 class PortView(NamedTuple):
@@ -41,18 +43,48 @@ class PortView(NamedTuple):
 
 
 class View:
-    """A set of objects, and one node's plans for them in both families."""
+    """Some Services, and one node's plans for them in both families."""
 
-    def __init__(self, config: ProxyConfig, objects: Sequence[ApiObject]) -> None:
-        self.config = config
-        self.services = {obj.key: obj for obj in objects if isinstance(obj, Service)}
-        self.nodes = {obj.key.name: node_info(obj) for obj in objects if isinstance(obj, Node)}
-        self.node = self.nodes.get(config.node_name, NodeInfo())
-        self.families: dict[Family, FamilyView] = {}
+    def __init__(
+        self,
+        config: ProxyConfig,
+        services: Iterable[Service],
+        nodes: dict[str, NodeInfo],
+        families: dict[Family, FamilyView],
+    ) -> None:
+        self.config, self.nodes, self.families = config, nodes, families
+        self.services = {service.key: service for service in services}
+        self.node = nodes.get(config.node_name, NodeInfo())
+
+    @classmethod
+    def planned(cls, config: ProxyConfig, objects: Sequence[ApiObject]) -> "View":
+        """What a fresh start would make of these objects."""
+        families = {}
         for family in Family:
-            batch, planner = snapshot(family, config, objects), Planner()
+            batch, planner = first_batch(family, config, objects), Planner()
             planner.apply(batch)
-            self.families[family] = FamilyView(batch.node, planner.plans, batch.slices)
+            families[family] = FamilyView(batch.node, planner.plans, batch.slices)
+        nodes = {obj.key.name: node_info(obj) for obj in objects if isinstance(obj, Node)}
+        return cls(config, (obj for obj in objects if isinstance(obj, Service)), nodes, families)
+
+    @classmethod
+    def applied(cls, config: ProxyConfig, taken: Snapshot) -> "View":
+        """What the running daemon has in the kernel."""
+        families = {
+            each.node.family: FamilyView(each.node, dict(sorted(each.plans.items())), each.slices)
+            for each in taken.families
+        }
+        # A deleted Service has rules until a sync succeeds.
+        keys = (key for each in families.values() for key in each.plans)
+        bare = (Service(ObjectMeta(key.name, key.namespace)) for key in keys)
+        nodes = {config.node_name: taken.node} if taken.node else {}
+        return cls(config, (*bare, *map(decode_service, taken.services)), nodes, families)
+
+    def index(self, family: Family) -> FrontendIndex[tuple[PortView, FrontendPlan]]:
+        """The frontends of one family, for looking a packet up."""
+        every = (each for key in self.families[family].plans for each in self.frontends(key))
+        own = {plan.frontend: (port, plan) for port, plan in every if port.node.family is family}
+        return FrontendIndex[tuple[PortView, FrontendPlan]]().changed(own)
 
     def plans(self, key: Key) -> list[ServicePlan]:
         """The Service's plan in each family that it has."""

@@ -14,14 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 
-from kproxy.core import ejection
+from kproxy.core.applied import Applied
 from kproxy.core.ejection import EndpointHealth, Member, Silence
 from kproxy.core.net import Address, Family, Protocol
 from kproxy.endpoint_health import prober
 from kproxy.endpoint_health.observer import MAX_WAITING, Observer, Waiting
 from kproxy.endpoint_health.report import Report
 from kproxy.errors import KproxyError
-from kproxy.sync.reconciler import Reconciler
 from kproxy.sync.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -68,12 +67,12 @@ class Monitor:
         self,
         family: Family,
         worker: Worker,
-        reconciler: Reconciler,
+        observer: Observer,
         report: Report,
     ) -> None:
-        self._family, self._worker, self._reconciler = family, worker, reconciler
-        self._report = report
-        self._observer = Observer(family)
+        self._family, self._worker = family, worker
+        self._observer, self._report = observer, report
+        self._applied: Applied | None = None
         self._probers, self._stop = ThreadPoolExecutor(_PROBE_THREADS, "probe"), threading.Event()
         self._poller = ThreadPoolExecutor(1, "observe")
         self.health = EndpointHealth()
@@ -103,11 +102,14 @@ class Monitor:
         self._publish(earlier)
         return True
 
+    def synced(self, applied: Applied) -> None:
+        self._report.ejected(self._applied, applied)
+        self._applied = applied
+
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._repeat(self._recheck, _RECHECK_GAP_SECONDS))
-                tasks.create_task(self._repeat(self._renew, ejection.LEASE_SECONDS / 6))
                 await self._repeat(lambda: self._watch(tasks), _POLL_SECONDS)
         finally:
             self._stop.set()
@@ -121,12 +123,6 @@ class Monitor:
                 log.warning("cannot follow the health of %s endpoints: %s", self._family, error)
                 await asyncio.sleep(_FLOOD_PAUSE_SECONDS)
 
-    async def _renew(self) -> None:
-        await self._worker.run(self._observer.install)  # after a flush of the ruleset
-        if self._silent:
-            await self._worker.run(self._reconciler.renew_ejections)
-            await self._worker.run(self._observer.save, self.health)
-
     def _poll_until_overdue(self) -> dict[Waiting, float]:
         """This blocks, which lets the event loop sleep while all is well."""
         while True:
@@ -139,7 +135,7 @@ class Monitor:
         poll = self._observer.waiting if self._counted else self._poll_until_overdue
         waiting = await asyncio.get_running_loop().run_in_executor(self._poller, poll)
         overdue = {each: age for each, age in waiting.items() if age >= _SUSPECT_SECONDS}
-        # A younger element is another wait of the same client.
+        # A wait that is younger than at the last poll is a new one of the same client.
         known = {each for each, age in overdue.items() if age >= self._counted.get(each, age + 1)}
         self._report.unanswered(len(overdue) - len(known))
         self._counted, self._examined = overdue, self._examined & known
@@ -247,7 +243,8 @@ class Monitor:
         members = [each for each in members if each.address.ip in self._silent]
         await self._find_witnesses(members, _WITNESS_SECONDS)
         await self._changed()
-        await self._report.silent(members, cause)
+        if members and self._applied:
+            self._report.silent(members, cause, await asyncio.to_thread(self._applied.count_nodes))
 
     async def _find_witnesses(self, members: Iterable[Member], seconds: float) -> None:
         """For each pool that has no endpoint known to answer, ask a few."""
@@ -303,9 +300,9 @@ class Monitor:
             await self._worker.run(self._observer.save, health)
 
     async def _members(self, ips: Collection[bytes], nodes: Collection[str] = ()) -> list[Member]:
-        if not (ips or nodes):
+        if not (self._applied and (ips or nodes)):
             return []
-        return await self._worker.run(self._reconciler.planner.members, ips, nodes)
+        return await asyncio.to_thread(self._applied.members, ips, nodes)
 
     async def _probe(self, addresses: Iterable[Address], seconds: float) -> dict[bytes, float]:
         targets = list({each.ip: each for each in addresses}.values())[: prober.MAX_ADDRESSES]

@@ -4,7 +4,9 @@ It is the same in both modes, decides no packet's fate, and is apart from the ru
 It goes by conntrack's addresses, which are the same at every stage of NAT and in both directions.
 """
 
+import logging
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple
@@ -14,9 +16,14 @@ from kproxy.backends.nftables.kernel import Lifetime, TableLink
 from kproxy.backends.nftables.layout import NUMBER, Chain, Field, Set, layout_of
 from kproxy.backends.nftables.library import Library
 from kproxy.core import ejection
+from kproxy.core.applied import Applied
 from kproxy.core.ejection import EndpointHealth, Silence
 from kproxy.core.net import Address, Family, format_ip
+from kproxy.errors import KproxyError
 from kproxy.host import nf_tables
+from kproxy.sync.reconciler import SupportingRules
+
+log = logging.getLogger(__name__)
 
 TABLE = "kproxy-health"
 # A client that is never answered is looked into once in this time.
@@ -35,7 +42,7 @@ class Waiting(NamedTuple):
     protocol: int
 
 
-class Observer:
+class Observer(SupportingRules):
     """One family's table. Its methods block, and any thread may call them."""
 
     def __init__(self, family: Family) -> None:
@@ -61,6 +68,23 @@ class Observer:
         )
         # What the daemon has found, for the next daemon: an address, and since when it is silent.
         self._findings = Set("findings", (address, number), expires=True)
+        self._saved = EndpointHealth()
+        # None until the table has been written, as it cannot be on every kernel.
+        self._checked_at: float | None = None
+
+    def update(self, applied: Applied, *, thoroughly: bool) -> bool:
+        """Write the table again after a flush, and keep the findings in it from expiring."""
+        if self._checked_at is None:
+            return False
+        if thoroughly or time.monotonic() > self._checked_at + ejection.RENEW_SECONDS:
+            self._checked_at = time.monotonic()
+            try:
+                self.install()
+                if self._saved.silent:
+                    self.save(self._saved)
+            except (KproxyError, OSError) as error:
+                log.warning("cannot follow the health of %s endpoints: %s", self._family, error)
+        return False
 
     def install(self) -> None:
         """Write the table, unless it is there. Raises `KproxyError` or `OSError`."""
@@ -69,6 +93,7 @@ class Observer:
             stored = (self._link.chain(chain.name) for chain in wanted)
             if [each and len(each.rules) for each in stored] != [len(c.rules) for c in wanted]:
                 declare(Library(), f"{self._ip} {TABLE}", [Wanted(chain) for chain in wanted])
+        self._checked_at = time.monotonic()
 
     def waiting(self) -> dict[Waiting, float]:
         """Each unanswered client, with the seconds since its oldest unanswered packet."""
@@ -112,9 +137,10 @@ class Observer:
 
     def save(self, health: EndpointHealth) -> None:
         """Leave the findings in the kernel for as long as the ejections would last."""
+        self._saved = health
         since = dict.fromkeys(health.answering, 0) | {i: s.since for i, s in health.silent.items()}
         lifetime = Lifetime(1000 * ejection.LEASE_SECONDS, 1000 * ejection.LEASE_SECONDS)
-        elements = {ip + NUMBER.pack(time): lifetime for ip, time in since.items()}
+        elements = {ip + NUMBER.pack(when): lifetime for ip, when in since.items()}
         name = self._findings.name
         with self._lock:
             self._connection.commit(
@@ -126,10 +152,11 @@ class Observer:
             keys = self._link.lifetimes(self._findings.name)
         since = {key[:-4]: NUMBER.unpack(key[-4:])[0] for key in keys}
         cause = "it was silent before kproxy restarted"
-        return EndpointHealth(
-            {ip: Silence(time, cause) for ip, time in since.items() if time},
-            frozenset(ip for ip, time in since.items() if not time),
+        self._saved = EndpointHealth(
+            {ip: Silence(when, cause) for ip, when in since.items() if when},
+            frozenset(ip for ip, when in since.items() if not when),
         )
+        return self._saved
 
     def _chains(self) -> Iterator[Chain]:
         endpoint = f"ct reply {self._ip} saddr"

@@ -10,10 +10,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from kproxy import __version__
 from kproxy.config.settings import Mode
 from kproxy.core import limits
+from kproxy.core.applied import Synced
 from kproxy.core.cluster import ClusterTracker
 from kproxy.core.net import Family
 from kproxy.core.objects import EndpointSlice, Kind, Service
-from kproxy.core.plan import FrontendKind, Refusal, ServicePlan, Synced
+from kproxy.core.plan import FrontendKind, Refusal, ServicePlan
 from kproxy.host.sysctls import conntrack_usage
 
 _RULES = "kubeproxy_sync_proxy_rules"

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from kproxy.backends.base import CounterKind
-from kproxy.core.flows import frontend_of
+from kproxy.core.applied import Applied, Synced
 from kproxy.core.net import Family
 from kproxy.core.objects import Key
-from kproxy.core.plan import Change, Frontend, NodePlan, PortPlan, ServicePlan
-from kproxy.core.ranges import RangeIndex
+from kproxy.core.plan import Change, Frontend, PortPlan, ServicePlan
 from kproxy.errors import KproxyError
 from kproxy.host import conntrack
 from kproxy.host.addresses import LazyLocalIps
@@ -49,9 +48,8 @@ class _Frontend:
 @dataclass(slots=True)
 class _FamilyState:
     counters: ReadCounters
-    node: NodePlan | None = None
+    applied: Applied | None = None
     frontends: dict[Frontend, _Frontend] = field(default_factory=dict)
-    ranges: RangeIndex = field(default_factory=RangeIndex)
     active: Counter[_Port] = field(default_factory=Counter)
 
 
@@ -60,11 +58,10 @@ class ServiceTraffic:
 
     def __init__(self) -> None:
         # The event loop only queues its changes, so that it never waits for a scrape.
-        self._queued: deque[tuple[NodePlan, Sequence[Change]]] = deque()
+        self._queued: deque[tuple[Family, Sequence[Change]]] = deque()
         self._lock = threading.Lock()
         self._families: dict[Family, _FamilyState] = {}
         self._ports: dict[tuple[Key, str], _Port] = {}
-        self._serving: set[Family] = set()
         self._new_family = asyncio.Event()
 
     def add_family(self, family: Family, counters: ReadCounters) -> None:
@@ -72,11 +69,12 @@ class ServiceTraffic:
         # A copy, since a scrape may be walking the old one.
         self._families = self._families | {family: _FamilyState(counters)}
 
-    def synced(self, node: NodePlan, changes: Sequence[Change]) -> None:
-        self._queued.append((node, tuple(changes)))
-        if node.family not in self._serving:
-            self._serving.add(node.family)
+    def synced(self, synced: Synced) -> None:
+        state = self._families[family := synced.applied.node.family]
+        self._queued.append((family, synced.changes))
+        if state.applied is None:
             self._new_family.set()
+        state.applied = synced.applied
 
     async def run(self) -> None:
         while True:
@@ -117,24 +115,22 @@ class ServiceTraffic:
 
     def _apply_queued(self) -> None:
         while self._queued:
-            node, changes = self._queued.popleft()
-            state = self._families[node.family]
-            state.node = node
+            family, changes = self._queued.popleft()
+            state = self._families[family]
             # The kernel's counts belong to the frontend, and carry on if it changes hands.
             old: dict[Frontend, _Frontend] = {}
             for before, _ in changes:
                 for _, plan in before.frontends() if before else ():
                     if counted := state.frontends.pop(plan.frontend, None):
                         old[plan.frontend] = counted
-                        state.ranges.discard(plan.frontend)
             for before, after in changes:
                 ports = dict(_named_ports(after)) if after else {}
                 for name, _ in _named_ports(before) if before else ():
                     if name not in ports:
-                        self._remove_port(node.family, name)
+                        self._remove_port(family, name)
                 if after:
                     for name, port in ports.items():
-                        self._add_port(node.family, name, after, port, old)
+                        self._add_port(family, name, after, port, old)
 
     def _add_port(
         self,
@@ -149,13 +145,12 @@ class ServiceTraffic:
             port = self._ports[name] = _Port(service.uid, traffic_page.labels(*name))
         elif port.uid != service.uid:
             port.uid, port.totals = service.uid, [0] * len(CounterKind)
-        pools = {pool.policy: pool for each in plan.frontends for pool in each.pools}
-        port.endpoints[family] = len(set().union(*(pool.endpoints for pool in pools.values())))
+        pools = plan.pools().values()
+        port.endpoints[family] = len(set().union(*(pool.endpoints for pool in pools)))
         for each in plan.frontends:
             counted = old.get(each.frontend)
             readings = counted.readings if counted else [0] * len(CounterKind)
             self._families[family].frontends[each.frontend] = _Frontend(port, readings)
-            self._families[family].ranges.add(each.frontend)
 
     def _remove_port(self, family: Family, name: tuple[Key, str]) -> None:
         if port := self._ports.get(name):
@@ -188,12 +183,11 @@ def _add_counters(state: _FamilyState) -> None:
 
 def _count_active(state: _FamilyState) -> Counter[_Port]:
     active = Counter[_Port]()
-    node, frontends = state.node, state.frontends
-    if node is None:
+    if (applied := state.applied) is None:
         return active
-    local_ips = LazyLocalIps(node.family)
-    for flow in conntrack.active_flows(node.family):
-        frontend = frontend_of(flow.destination, node, frontends, state.ranges, local_ips)
-        if frontend and (counted := frontends.get(frontend)):
+    local_ips = LazyLocalIps(applied.node.family)
+    for flow in conntrack.active_flows(applied.node.family):
+        served = applied.frontend_at(flow.destination, local_ips)
+        if served and (counted := state.frontends.get(served.plan.frontend)):
             active[counted.port] += 1
     return active

@@ -25,7 +25,7 @@ class Allowance:
     def give_back(self, files: int = 1) -> None:
         self._left += files
 
-    def set_aside(self, share: float, *, most: int | None = None) -> int:
+    def reserve(self, share: float, *, most: int | None = None) -> int:
         """Take a fraction of the original allowance permanently, and return that many files."""
         files = int(share * self._size)
         files = files if most is None else min(files, most)

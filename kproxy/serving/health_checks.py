@@ -6,9 +6,10 @@ import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from kproxy.core.applied import Applied
 from kproxy.core.net import Address
 from kproxy.core.objects import Key
-from kproxy.core.plan import NodePlan, ServicePlan, Synced, WarningEvent
+from kproxy.core.plan import ServicePlan, WarningEvent
 from kproxy.host.addresses import local_ips
 from kproxy.serving import files
 from kproxy.serving.http import HttpServer
@@ -26,27 +27,17 @@ class HealthCheckPorts:
     ) -> None:
         self._proxy_healthy, self._warn = proxy_healthy, warn
         self._server = HttpServer(self._handle)
-        self._node: NodePlan | None = None
-        # Only manifests can give two Services one port. The first by name then answers.
-        self._services: dict[int, dict[Key, ServicePlan]] = {}
+        self._applied: Applied | None = None
         self._listeners: dict[Address, Listener] = {}
         # The ports that cannot be served, with the Service that has been told so.
         self._failed: dict[int, Key] = {}
         self._outdated = asyncio.Event()
 
-    def synced(self, synced: Synced) -> None:
-        if synced.node != self._node:
-            self._node = synced.node
+    def synced(self, applied: Applied) -> None:
+        before, self._applied = self._applied, applied
+        same_ports = before and before.health_check_ports is applied.health_check_ports
+        if not (before and same_ports and before.node == applied.node):
             self._outdated.set()
-        for before, after in synced.changes:
-            if _port(before) != _port(after):
-                self._outdated.set()
-            if before and (port := _port(before)):
-                del self._services[port][before.key]
-                if not self._services[port]:
-                    del self._services[port]
-            if after and (port := _port(after)):
-                self._services.setdefault(port, {})[after.key] = after
 
     def addresses_changed(self) -> None:
         self._outdated.set()
@@ -70,15 +61,16 @@ class HealthCheckPorts:
                 listener.close()
 
     async def _ips(self) -> Iterable[bytes]:
-        node = self._node
-        if not (node and self._services):
+        if not (self._applied and self._applied.health_check_ports):
             return ()
+        node = self._applied.node
         if not node.node_port_ranges:
             return [bytes(node.family.size)]
         return filter(node.in_node_port_ranges, await asyncio.to_thread(local_ips, node.family))
 
     async def _listen_on(self, ips: Iterable[bytes]) -> None:
-        wanted = {Address(ip, port) for ip in ips for port in self._services}
+        ports = self._applied.health_check_ports if self._applied else ()
+        wanted = {Address(ip, port) for ip in ips for port in ports}
         for address in self._listeners.keys() - wanted:
             self._listeners.pop(address).close()
         failed_before, self._failed = self._failed, {}
@@ -98,8 +90,8 @@ class HealthCheckPorts:
                 await asyncio.sleep(0)
 
     def _service_at(self, port: int) -> ServicePlan | None:
-        services = self._services.get(port)
-        return services[min(services)] if services else None
+        key = self._applied and self._applied.health_check_ports.get(port)
+        return self._applied.plans[key] if self._applied and key else None
 
     def _handle(self, request: Request) -> Response:
         service = self._service_at(request.port)
@@ -117,7 +109,3 @@ class HealthCheckPorts:
             200 if count and healthy else 503,
             {"X-Load-Balancing-Endpoint-Weight": str(count)},
         )
-
-
-def _port(plan: ServicePlan | None) -> int:
-    return plan.health_check.port if plan and plan.health_check else 0

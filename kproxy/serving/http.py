@@ -158,7 +158,7 @@ class HttpServer:
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
-        self._room = max(files.spare().set_aside(_SHARE_OF_FILES, most=MAX_CONNECTIONS), 1)
+        self._room = max(files.spare().reserve(_SHARE_OF_FILES, most=MAX_CONNECTIONS), 1)
         # In the order in which the connections were accepted or last answered.
         self._deadlines: dict[_Connection, asyncio.TimerHandle] = {}
         self._release, self._retake = asyncio.Event(), asyncio.Event()

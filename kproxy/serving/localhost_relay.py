@@ -4,18 +4,16 @@ IPv6 has no route_localnet, so no rule can send a connection from ::1 off the no
 """
 
 import asyncio
-import itertools
 import logging
-import random
 import socket
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
-from kproxy.core.balancing import slots
+from kproxy.core.applied import Applied, ServiceFrontend, Synced
+from kproxy.core.balancing import Pick, next_pick
 from kproxy.core.net import Address, Protocol, format_ip, parse_ip
-from kproxy.core.plan import Algorithm, Forward, FrontendKind, ServicePlan, Synced, WarningEvent
+from kproxy.core.plan import Forward, Frontend, FrontendKind, ServicePlan, WarningEvent
 from kproxy.serving import files
 from kproxy.serving.listener import BIND_RETRY_SECONDS, Listener, cause
 
@@ -28,40 +26,26 @@ _SHARE_OF_FILES, _FILES_PER_CONNECTION = 1 / 2, 2
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-class _NodePort(NamedTuple):
-    service: ServicePlan
-    # Where the plan sends the node's own connections, each as often as its weight calls for.
-    endpoints: tuple[Address, ...]
-    # Affinity and hashing go by the client's address, and ::1 is the only client.
-    sticky: bool
-    round_robin: Iterator[int] | None
-
-
 class LocalhostRelay:
     """Listens on ::1 at each TCP node port that has endpoints. The kernel refuses the others."""
 
     def __init__(self, warn: Callable[[ServicePlan, WarningEvent], None]) -> None:
         self._warn = warn
-        self._ports: dict[int, _NodePort] = {}
-        self._last_used: dict[int, Address] = {}
+        self._applied: Applied | None = None
+        self._last_picks: dict[int, Pick] = {}
         self._listeners: dict[int, Listener] = {}
         # The ports whose listener may have to open or close, and those of them that cannot open.
         self._pending: set[int] = set()
         self._failed: set[int] = set()
         self._changed = asyncio.Event()
-        self._room = files.spare().set_aside(_SHARE_OF_FILES) // _FILES_PER_CONNECTION
+        self._room = files.spare().reserve(_SHARE_OF_FILES) // _FILES_PER_CONNECTION
         self._tasks = asyncio.TaskGroup()
 
     def synced(self, synced: Synced) -> None:
-        # Removals first, because a port may pass from one Service to another.
-        for before, _ in synced.changes:
-            for number, _ in _node_ports(before):
-                self._ports.pop(number, None)
-                self._pending.add(number)
-        for _, after in synced.changes:
-            for number, port in _node_ports(after):
-                self._ports[number] = port
-                self._pending.add(number)
+        self._applied = synced.applied
+        plans = (plan for change in synced.changes for plan in change if plan)
+        frontends = (each for plan in plans for _, each in plan.frontends())
+        self._pending.update(f.frontend.port for f in frontends if f.kind is FrontendKind.NODE_PORT)
         if self._pending:
             self._changed.set()
 
@@ -82,9 +66,9 @@ class LocalhostRelay:
                 listener.close()
 
     def _update_listener(self, number: int) -> None:
-        port = self._ports.get(number)
+        port = self._relayed(number)
         if port is None:
-            self._last_used.pop(number, None)
+            self._last_picks.pop(number, None)
             if listener := self._listeners.pop(number, None):
                 listener.close()
         elif number not in self._listeners:
@@ -101,20 +85,21 @@ class LocalhostRelay:
                 return
         self._failed.discard(number)
 
+    def _relayed(self, number: int) -> ServiceFrontend | None:
+        """The TCP node port of that number, if the node's own connections to it are forwarded."""
+        served = self._applied and self._applied.frontends.get(Frontend(b"", Protocol.TCP, number))
+        return served if served and isinstance(served.plan.node, Forward) else None
+
     def _accept(self, client: socket.socket, number: int) -> None:
-        if number in self._ports and self._room:
+        served = self._relayed(number)
+        if served and isinstance(served.plan.node, Forward) and self._room:
+            pick = next_pick(served.port, served.plan.node.pool, self._last_picks.get(number))
+            self._last_picks[number] = pick
             self._room -= 1
-            self._tasks.create_task(self._relay(client, self._choose(number)))
+            self._tasks.create_task(self._relay(client, pick.endpoint))
         else:
             with client:
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-
-    def _choose(self, number: int) -> Address:
-        _, endpoints, sticky, round_robin = self._ports[number]
-        if not (sticky and self._last_used.get(number) in endpoints):
-            slot = next(round_robin) if round_robin else random.randrange(len(endpoints))
-            self._last_used[number] = endpoints[slot % len(endpoints)]
-        return self._last_used[number]
 
     async def _relay(self, client: socket.socket, endpoint: Address) -> None:
         writers = []
@@ -143,17 +128,6 @@ class LocalhostRelay:
             self._room += 1
             for writer in writers:
                 _reset(writer)
-
-
-def _node_ports(service: ServicePlan | None) -> Iterator[tuple[int, _NodePort]]:
-    if service is None:
-        return
-    for port, plan in service.frontends():
-        relayed = plan.kind is FrontendKind.NODE_PORT and port.protocol is Protocol.TCP
-        if relayed and isinstance(plan.node, Forward):
-            sticky = bool(port.affinity_seconds) or port.algorithm is Algorithm.CONSISTENT_HASH
-            turns = itertools.count() if port.algorithm.rotates else None
-            yield plan.frontend.port, _NodePort(service, slots(port, plan.node.pool), sticky, turns)
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
+from kproxy.core import snapshot
 from kproxy.core.cluster import ClusterTracker
 from kproxy.core.net import Family
 from kproxy.core.objects import (
@@ -37,15 +38,24 @@ class Feed:
         self.trackers: Mapping[Family, ClusterTracker] = {
             family: ClusterTracker(family, config, started) for family in Family
         }
+        # For the commands, which explain the rules by more of a Service than the plan reads.
+        self.services: dict[Key, bytes] = {}
+        self.has_node, self._node_name = False, config.node_name
         self._listener: Listener | None = None
         # Until there is a listener.
         self._events: Counter[Kind] = Counter()
         self._listed = {kind: asyncio.Event() for kind in KINDS}
 
     def update(self, obj: ApiObject) -> None:
+        if isinstance(obj, Service):
+            self.services[obj.key] = snapshot.encode_service(obj)
+        elif isinstance(obj, Node):
+            self.has_node |= obj.key.name == self._node_name
         self._report(type(obj), [f for f, tracker in self.trackers.items() if tracker.update(obj)])
 
     def delete(self, kind: Kind, key: Key) -> None:
+        if kind is Service:
+            self.services.pop(key, None)
         self._report(kind, [f for f, tracker in self.trackers.items() if tracker.delete(kind, key)])
 
     def listed(self, kind: Kind) -> None:

@@ -1,10 +1,8 @@
 """Keeps nftables mode in kube-proxy's place among the node's other rules."""
 
-import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
@@ -16,13 +14,12 @@ from kproxy.backends.nftables.gate import Gate
 from kproxy.backends.nftables.layout import TABLE
 from kproxy.backends.nftables.lease import Leases
 from kproxy.config.settings import IptablesFlavor, Settings
+from kproxy.core.applied import Applied
 from kproxy.core.net import Family
-from kproxy.core.plan import Capabilities, NodePlan, Synced
+from kproxy.core.plan import NodePlan
 from kproxy.host import nf_tables
-from kproxy.metrics.daemon import FamilyMetrics
-from kproxy.sync.pacing import RepairLimiter
-from kproxy.sync.sync_loop import FLUSH_POLL_SECONDS
-from kproxy.sync.worker import Worker
+from kproxy.sync.pacing import FLUSH_POLL_SECONDS, RepairLimiter
+from kproxy.sync.reconciler import SupportingRules
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +40,9 @@ class _Schedule:
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
 
+    def make_due(self) -> None:
+        self._due = 0.0
+
     def succeeded(self) -> None:
         self._due, self.failures = time.monotonic() + self._period, 0
 
@@ -52,77 +52,73 @@ class _Schedule:
         self.failures += 1
 
 
-class Coexistence:
+class Coexistence(SupportingRules):
     """One family's companion iptables rules, gates and leases, which follow others' changes.
 
-    A failure here is logged and retried. It never fails a sync: where the iptables gate cannot be
-    written, a lease and then the nftables gate let the table serve.
+    Where the iptables gate cannot be written, a lease and then the nftables gate let the table
+    serve.
     """
 
-    def __init__(
-        self,
-        family: Family,
-        settings: Settings,
-        worker: Worker,
-        metrics: FamilyMetrics,
-        on_repair: Callable[[], None],
-    ) -> None:
+    def __init__(self, family: Family, settings: Settings) -> None:
         self._family, self._settings = family, settings
-        self._worker, self._metrics, self._on_repair = worker, metrics, on_repair
         self._nf_tables = nf_tables.Connection()
         self._leases, self._gate = Leases(family, self._nf_tables), Gate(family, self._nf_tables)
-        self._node: NodePlan | None = None
-        self._health_ports: Counter[int] = Counter()
-        self._repairs = RepairLimiter()
+        self._repairs, self._paused_until = RepairLimiter(), 0.0
         self._renewal = _Schedule(_LEASE_SECONDS)
         self._rules = {flavor: _Schedule(settings.sync_period) for flavor in IptablesFlavor}
         self._commits_seen: int | None = None
         self._role = Role.SERVING
 
-    async def start(self, capabilities: Capabilities) -> None:
-        """Call it before the first sync, which may replace a serving table that had no gate."""
-        if capabilities.labels:
-            await self._worker.run(self._add_gate)
+    def prepare(self, node: NodePlan) -> None:
+        """The first sync may replace a serving table that had no gate, so write one before it."""
+        if not (node.capabilities.labels and nf_tables.has_table(self._family, TABLE)):
+            return
+        with suppress(SyncError, OSError):  # The first `update` tries again, and reports.
+            if not kube_proxy.has_synced(self._family):
+                with suppress(SyncError):
+                    if self._companion.add_gate():
+                        return
+                self._gate.open()
 
-    async def synced(self, synced: Synced) -> None:
-        """Open the health check ports that a sync has added, and close those that went."""
-        self._node, moved = synced.node, Counter[int]()
-        for change in synced.changes:
-            for plan, step in zip(change, (-1, 1), strict=True):
-                if plan and plan.health_check:
-                    moved[plan.health_check.port] += step
-        if synced.full or any(moved.values()):
-            # A new object, because the worker may be reading the old one.
-            self._health_ports = self._health_ports + moved
-            await self.refresh()
-
-    async def refresh(self) -> None:
-        """Look at everything now."""
-        await self._worker.run(self._update, True)
-
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(FLUSH_POLL_SECONDS)
-            if await self._worker.run(self._update, False):
-                self._on_repair()
-                await asyncio.sleep(self._repairs.delay(time.monotonic()))
+    def update(self, applied: Applied, *, thoroughly: bool) -> bool:
+        if not thoroughly and time.monotonic() < self._paused_until:
+            return False
+        node, repaired, committed = applied.node, False, False
+        for flavor, schedule in self._rules.items():
+            with self._attempt(schedule, f"iptables-{flavor} rules"):
+                committed = committed or self._others_committed()
+                if thoroughly or schedule.is_due() or self._changed(flavor, committed):
+                    self._role, companion = (
+                        kube_proxy.our_role(self._family),
+                        self._companions[flavor],
+                    )
+                    repaired |= companion.ensure(node, applied.health_check_ports, self._role)
+                    schedule.succeeded()
+                    self._renewal.make_due()
+        if thoroughly or committed or self._renewal.is_due():
+            with self._attempt(self._renewal, "nftables gate and leases"):
+                repaired |= self._update_nftables(node)
+                self._renewal.succeeded()
+        if repaired:
+            self._paused_until = time.monotonic() + self._repairs.delay(time.monotonic())
+            text = "another program removed kproxy's %s companion rules; they are back"
+            log.warning(text, self._family)
+        return repaired
 
     @contextmanager
-    def taking_over(self) -> Iterator[None]:
-        """Has the table serve while the block disables kube-proxy's rules. Use on the worker."""
-        if not (self._node and (self._role is Role.YIELDING or self._companion.has_yielded)):
+    def taking_over(self, applied: Applied) -> Iterator[None]:
+        if not (self._role is Role.YIELDING or self._companion.has_yielded):
             yield
             return
         with self._attempt(self._rules[self._flavor], f"iptables-{self._flavor} rules"):
-            self._companion.ensure(self._node, self._health_ports, Role.TAKING_OVER)
+            self._companion.ensure(applied.node, applied.health_check_ports, Role.TAKING_OVER)
         self._leases.renew(has_iptables_gate=self._companion.has_gate)
         try:
             yield
         finally:
-            self._update(True)
+            self.update(applied, thoroughly=True)
 
     def close(self) -> None:
-        """Give the leases up. Call it once the worker has stopped."""
         with suppress(OSError):
             self._leases.release()
 
@@ -137,39 +133,6 @@ class Coexistence:
     @property
     def _companion(self) -> Companion:
         return self._companions[self._flavor]
-
-    def _add_gate(self) -> None:
-        with suppress(SyncError, OSError):  # The first `_update` tries again, and reports.
-            if nf_tables.has_table(self._family, TABLE) and not kube_proxy.has_synced(self._family):
-                with suppress(SyncError):
-                    if self._companion.add_gate():
-                        return
-                self._gate.open()
-
-    def _update(self, everything: bool) -> bool:
-        """Runs on the worker; returns whether it repaired anything."""
-        if (node := self._node) is None:
-            return False
-        repaired = committed = False
-        for flavor, schedule in self._rules.items():
-            with self._attempt(schedule, f"iptables-{flavor} rules"):
-                committed = committed or self._others_committed()
-                if everything or schedule.is_due() or self._changed(flavor, committed):
-                    self._role = kube_proxy.our_role(self._family)
-                    repaired |= self._companions[flavor].ensure(
-                        node, self._health_ports, self._role
-                    )
-                    schedule.succeeded()
-                    everything |= flavor is self._flavor
-        if everything or committed or self._renewal.is_due():
-            with self._attempt(self._renewal, "nftables gate and leases"):
-                repaired |= self._update_nftables(node)
-                self._renewal.succeeded()
-        if repaired:
-            self._metrics.repaired("flush")
-            text = "another program removed kproxy's %s companion rules; they are back"
-            log.warning(text, self._family)
-        return repaired
 
     def _update_nftables(self, node: NodePlan) -> bool:
         if self._role is Role.YIELDING:

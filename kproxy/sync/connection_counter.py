@@ -9,11 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kproxy.backends.base import SyncError
-from kproxy.core.flows import frontend_of
+from kproxy.core.applied import Applied, Synced
 from kproxy.core.least_connections import CatchUp, Turns, counted_pools, turns_to_level
 from kproxy.core.net import Address, Family
-from kproxy.core.plan import Frontend, NodePlan, Pool, ServicePlan, Synced
-from kproxy.core.ranges import RangeIndex
+from kproxy.core.plan import Algorithm, Frontend, Pool
 from kproxy.host import conntrack
 from kproxy.host.addresses import LazyLocalIps
 
@@ -43,10 +42,7 @@ class ConnectionCounter:
         self, family: Family, catch_up: Callable[[Sequence[CatchUp]], Awaitable[None]]
     ) -> None:
         self._family, self._catch_up = family, catch_up
-        # The loop writes these, and a count reads them as they change.
-        self._node: NodePlan | None = None
-        self._services: dict[Frontend, ServicePlan] = {}
-        self._ranges = RangeIndex()
+        self._applied: Applied | None = None
         self._stopped = False
         # Only frontends that have connections, or turns in the kernel, are in these.
         self._counts: dict[Frontend, _Count] = {}
@@ -57,19 +53,13 @@ class ConnectionCounter:
 
     def synced(self, synced: Synced) -> None:
         """A sync has dropped the turns of the Services that it changed, and a full one all."""
-        self._node = synced.node
-        for before, _ in synced.changes if self._services else ():
+        self._applied = synced.applied
+        for before, after in synced.changes:
             for frontend, _ in counted_pools(before) if before else ():
-                self._services.pop(frontend, None)
                 self._turns.pop(frontend, None)
-                self._ranges.discard(frontend)
-        for _, after in synced.changes:
-            if after:
-                for frontend, _ in counted_pools(after):
-                    self._services[frontend] = after
-                    self._ranges.add(frontend)
-                    self._newer.add(frontend)
-                    self._changed.set()
+            for frontend, _ in counted_pools(after) if after else ():
+                self._newer.add(frontend)
+                self._changed.set()
         if synced.full:
             self._turns.clear()
             self._changed.set()
@@ -78,7 +68,8 @@ class ConnectionCounter:
         cost = paid_until = 0.0
         try:
             while True:
-                period = max(PERIOD_SECONDS, cost / _TIMER_SHARE) if self._services else None
+                in_use = self._applied and self._applied.least_connections
+                period = max(PERIOD_SECONDS, cost / _TIMER_SHARE) if in_use else None
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._changed.wait(), period)
                 self._changed.clear()
@@ -98,13 +89,16 @@ class ConnectionCounter:
     async def _pass(self) -> float:
         """Count, and give the kernel new turns; return the CPU time that counting took."""
         self._newer = set()
-        counts, cost = await asyncio.to_thread(self._count) if self._services else ({}, 0.0)
+        if not (self._applied and self._applied.least_connections):
+            self._counts = {}
+            return 0.0
+        counts, cost = await asyncio.to_thread(self._count, self._applied)
         before, self._counts = self._counts, counts
         lists = []
         for frontend in (counts.keys() | self._turns.keys()) - self._newer:
-            if frontend not in self._services:
+            if not (served := self._applied.frontends.get(frontend)):
                 continue
-            service, count = self._services[frontend], counts.get(frontend) or _Count()
+            service, count = served.service, counts.get(frontend) or _Count()
             arrivals = len(count.seen - before[frontend].seen if frontend in before else count.seen)
             given = self._turns.pop(frontend, {})
             for pool in (pool for each, pool in counted_pools(service) if each == frontend):
@@ -117,17 +111,17 @@ class ConnectionCounter:
             await self._catch_up(lists)
         return cost
 
-    def _count(self) -> tuple[dict[Frontend, _Count], float]:
-        assert self._node
+    def _count(self, applied: Applied) -> tuple[dict[Frontend, _Count], float]:
         started, local_ips = time.thread_time(), LazyLocalIps(self._family)
         counts: dict[Frontend, _Count] = {}
         for flow in conntrack.translated_flows(self._family):
             if self._stopped:
                 break
-            found = frontend_of(
-                flow.destination, self._node, self._services, self._ranges, local_ips
-            )
-            if not found or (found.last_port and flow.target.port != flow.destination.port):
+            served = applied.frontend_at(flow.destination, local_ips)
+            if not (served and served.port.algorithm is Algorithm.LEAST_CONNECTIONS):
+                continue
+            found = served.plan.frontend
+            if found.last_port and flow.target.port != flow.destination.port:
                 continue
             count = counts.get(found) or counts.setdefault(found, _Count())
             count.seen.add(conntrack.identity(flow))

@@ -8,15 +8,16 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import islice
 
-from kproxy.core.flows import Flow, StaleFlowFilter, change_stales_flows, node_change_stales_flows
+from kproxy.core.applied import Applied, Synced, by_frontend
+from kproxy.core.flows import Flow, StaleFlowFilter, change_stales_flows
+from kproxy.core.frontends import FrontendIndex
 from kproxy.core.net import Family, Protocol
-from kproxy.core.plan import Change, Frontend, FrontendPlan, NodePlan, ServicePlan
-from kproxy.core.ranges import RangeIndex
+from kproxy.core.plan import Frontend
 from kproxy.host import conntrack, udp_sockets
 from kproxy.host.addresses import LazyLocalIps
 
@@ -38,11 +39,8 @@ class ConntrackCleaner:
         """`observe` is given each pass's seconds and the number of entries that it deleted."""
         self._family = family
         self._observe = observe
-        # The loop writes these, and a pass reads them as they change.
-        self._node: NodePlan | None = None
-        self._frontends: dict[Frontend, FrontendPlan] = {}
-        self._ranges = RangeIndex()
-        self._syncs = 0
+        # The loop replaces it, and a pass takes the latest for each batch.
+        self._applied: Applied | None = None
         self._sync_ended = threading.Event()
         self._sync_ended.set()
         self._stopped = False
@@ -71,40 +69,30 @@ class ConntrackCleaner:
         finally:
             ended.set()
 
-    def synced(
-        self,
-        node: NodePlan,
-        changes: Sequence[Change],
-        gone: Iterable[Frontend] = (),
-    ) -> None:
-        """Take in each changed Service's old and new plan, and frontends left by an earlier run."""
-        if self._node and node_change_stales_flows(self._node, node):
-            self.recheck_all()
-        self._node = node
-        fresh = {plan.frontend: plan for _, after in changes for plan in _frontends(after)}
-        self._changed.update(fresh)
-        for frontend, plan in fresh.items():
-            before = self._frontends.get(frontend)
-            self._frontends[frontend] = plan
-            self._ranges.add(frontend)
-            if frontend.protocol not in self._protocols and change_stales_flows(before, plan):
-                self._protocols.add(frontend.protocol)
-        old = {plan.frontend for before, _ in changes for plan in _frontends(before)}
-        for frontend in old.union(gone):
-            if frontend not in fresh:
-                self._frontends.pop(frontend, None)
-                self._ranges.discard(frontend)
+    def synced(self, synced: Synced) -> None:
+        before, applied = self._applied or Applied(synced.applied.node), synced.applied
+        self._applied = applied
+        for frontend, (_, _, plan) in by_frontend(a for _, a in synced.changes if a).items():
+            self._changed.add(frontend)
+            if frontend.protocol not in self._protocols:
+                old = before.frontends.get(frontend)
+                if change_stales_flows(old.plan if old else None, plan):
+                    self._protocols.add(frontend.protocol)
+        for frontend in synced.gone.union(by_frontend(b for b, _ in synced.changes if b)):
+            if not applied.frontends.get(frontend):
                 self._gone.add(frontend)
                 self._protocols.add(frontend.protocol)
-        self._syncs += 1
-        if self._protocols:
+        # A change to the node comes with a full sync too.
+        if synced.full:
+            self.recheck_all()
+        elif self._protocols:
             self._wanted.set()
 
     def recheck_all(self) -> None:
         """Ask for a pass though no plan changed, as when flows began while the rules were gone."""
-        self._protocols.update(Protocol)
-        self._changed.update(self._frontends)
-        if self._node:
+        if self._applied:
+            self._protocols.update(Protocol)
+            self._changed.update(self._applied.frontends)
             self._wanted.set()
 
     async def run(self) -> None:
@@ -153,21 +141,13 @@ class ConntrackCleaner:
         return seconds
 
     def _clean(self, protocols: set[Protocol], changed: set[Frontend], gone: set[Frontend]) -> int:
-        local_ips, gone_ranges = LazyLocalIps(self._family), RangeIndex(gone)
-        bound_ports = cache(udp_sockets.bound_ports)
+        local_ips, bound_ports = LazyLocalIps(self._family), cache(udp_sockets.bound_ports)
+        removed = FrontendIndex[bool]().changed(dict.fromkeys(gone, True))
 
         def stale_among(flows: Iterable[Flow]) -> list[Flow]:
-            assert self._node
+            assert self._applied
             plans = StaleFlowFilter(
-                node=self._node,
-                frontends=self._frontends,
-                changed=changed,
-                gone=gone,
-                local_ips=local_ips,
-                labelled=conntrack.is_labelled,
-                bound_ports=bound_ports,
-                ranges=self._ranges,
-                gone_ranges=gone_ranges,
+                self._applied, changed, removed, local_ips, conntrack.is_labelled, bound_ports
             )
             return list(filter(plans.is_stale, flows))
 
@@ -179,20 +159,20 @@ class ConntrackCleaner:
             for first in flows:
                 if self._stopped:
                     return deleted
-                syncs, self._busy_since = self._syncs, time.monotonic()
+                applied, self._busy_since = self._applied, time.monotonic()
                 stale = stale_among([first]) + stale_among(islice(flows, _BATCH - 1))
-                if stale and self._overtaken(syncs):
+                if stale and self._overtaken(applied):
                     stale = stale_among(self._current(stale))
                 if stale:
                     deleted += conntrack.delete(self._family, stale)
         return deleted
 
-    def _overtaken(self, syncs: int) -> bool:
+    def _overtaken(self, applied: Applied | None) -> bool:
         """Wait until the plans are as new as every flow read so far; say if a sync came between."""
         ended = self._sync_ended
         waited = not ended.is_set()
         ended.wait()
-        return waited or self._syncs != syncs
+        return waited or self._applied is not applied
 
     def _current(self, flows: Iterable[Flow]) -> Iterator[Flow]:
         """A handshake may have finished during the wait for a sync."""
@@ -201,8 +181,3 @@ class ConntrackCleaner:
                 yield flow
             elif current := conntrack.reread(self._family, flow):
                 yield current
-
-
-def _frontends(service: ServicePlan | None) -> Iterator[FrontendPlan]:
-    for port in service.ports if service else ():
-        yield from port.frontends

@@ -1,5 +1,7 @@
 """When the next sync may start. Times are passed in, so there is no clock here."""
 
+# The rules are polled, because listening to nftables makes every large commit slow and costly.
+FLUSH_POLL_SECONDS = 0.5
 # This many syncs in close succession go at once. More than that is churn.
 BURST = 8
 # Under churn the gap after a sync is as long as the sync, within these limits.

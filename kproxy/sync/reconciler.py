@@ -6,19 +6,22 @@ while it cannot know what is there: at the start, after another program's change
 failure that no one Service explains. A change to the node needs one too, as any rule may change.
 
 After a failed write it finds the Services at fault by *rehearsing* their rules where no packet
-reaches them. Those are set aside: each gets a fallback until a later rehearsal of its plan passes.
+reaches them. Each of those gets a fallback until a later rehearsal of its plan passes.
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NamedTuple
 
 from kproxy.backends.base import Backend, SyncError
-from kproxy.core import fallbacks
+from kproxy.core import ejection, fallbacks
+from kproxy.core.applied import Applied, Synced
 from kproxy.core.cluster import Batch
 from kproxy.core.least_connections import CatchUp
 from kproxy.core.objects import Key
-from kproxy.core.plan import Change, Frontend, NodePlan, ServicePlan, Synced
+from kproxy.core.plan import Change, Frontend, NodePlan, ServicePlan
 from kproxy.core.planner import Planner
 
 log = logging.getLogger(__name__)
@@ -32,7 +35,28 @@ class Failed(NamedTuple):
     # Another program had wiped the rules.
     flushed: bool = False
     # The Services at fault. The next sync has fallbacks for them, so it need not wait.
-    set_aside: tuple[Key, ...] = ()
+    refused: tuple[Key, ...] = ()
+
+
+class SupportingRules:
+    """Rules that stand beside the Services' own, and that the reconciler keeps in place too.
+
+    Its methods run on the `Worker`. They log their own failures, which never fail a sync.
+    """
+
+    def prepare(self, node: NodePlan) -> None:
+        """Called before the first sync."""
+
+    def update(self, applied: Applied, *, thoroughly: bool) -> bool:
+        """Called after each sync, and twice a second. Returns whether it repaired some damage."""
+        return False
+
+    def taking_over(self, applied: Applied) -> AbstractContextManager[None]:
+        """Encloses the step in which kube-proxy's rules stop serving."""
+        return nullcontext()
+
+    def close(self) -> None:
+        """Called at exit, once the worker has stopped."""
 
 
 class _Refused(NamedTuple):
@@ -45,30 +69,33 @@ class _Refused(NamedTuple):
 class Reconciler:
     """Makes one family's rules match the plans. Its methods block, and run on the `Worker`."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self.planner = Planner()
-        self._applied: dict[Key, ServicePlan] = {}
-        # The node that the applied rules are for; None while the kernel may hold anything.
+    def __init__(self, backend: Backend, supporting: Sequence[SupportingRules] = ()) -> None:
+        self._backend, self._supporting = backend, supporting
+        self._planner = Planner()
+        # None until the first sync. Any thread may read it.
+        self.applied: Applied | None = None
+        # The node that the kernel's rules are known to be for; None while it may hold anything.
         self._applied_node: NodePlan | None = None
-        # The Services whose desired plan may differ from the applied one.
+        # The Services whose desired plan, or whose slices, may differ from the applied ones.
         self._pending: set[Key] = set()
         self._refused: dict[Key, _Refused] = {}
-
-    @property
-    def refused_services(self) -> int:
-        """How many Services have a fallback because the kernel refused their rules."""
-        return len(self._refused)
+        self._ejections_renewed = 0.0
 
     def sync(self, batch: Batch) -> Synced | Failed:
         """Take in a batch, and make one attempt to write all that is pending."""
-        self._pending.update(self.planner.apply(batch))
+        self._pending.update(self._planner.apply(batch), batch.slices)
+        before = self.applied or Applied(batch.node)
         desired = {key: self._desired(batch.node, key) for key in sorted(self._pending)}
-        pairs = (Change(self._applied.get(key), plan) for key, plan in desired.items())
+        pairs = (Change(before.plans.get(key), plan) for key, plan in desired.items())
         changes = [change for change in pairs if change.before != change.after]
+        # A refused Service keeps the slices of its older rules, if it has any.
+        kept = {key for key in self._refused if key in before.slices}
+        slices = {key: self._planner.slices(key) for key in self._pending - kept}
+        after = before.after(batch.node, changes, slices, self._refused)
         full = batch.node != self._applied_node
-        written = self._applied | desired if full else {a.key: a for _, a in changes if a}
-        plans = {key: plan for key, plan in written.items() if plan}
+        plans = dict(sorted(after.plans.items())) if full else {a.key: a for _, a in changes if a}
+        for rules in () if self.applied else self._supporting:
+            rules.prepare(batch.node)
         gone: set[Frontend] = set()
         try:
             if full:
@@ -78,16 +105,46 @@ class Reconciler:
                 self._backend.sync(changes)
         except SyncError as error:
             return self._failed(error, batch.node, plans, full=full)
-        self._applied_node = batch.node
+        self.applied, self._applied_node = after, batch.node
         self._pending.clear()
-        for key, plan in desired.items():
-            if plan:
-                self._applied[key] = plan
-            else:
-                self._applied.pop(key, None)
-        if batch.health.silent:
-            self.renew_ejections()
-        return Synced(batch.node, changes, gone, full)
+        if after.ejected and (full or after.ejected is not before.ejected):
+            self._renew_ejections()
+        if full or after.health_check_ports is not before.health_check_ports:
+            self.maintain(thoroughly=True)
+        return Synced(after, changes, gone, full)
+
+    def maintain(self, thoroughly: bool = False) -> bool:
+        """Renew the leases and repair the supporting rules; say whether any had been damaged."""
+        if not (applied := self.applied):
+            return False
+        if applied.ejected and time.monotonic() > self._ejections_renewed + ejection.RENEW_SECONDS:
+            self._renew_ejections()
+        repaired = [rules.update(applied, thoroughly=thoroughly) for rules in self._supporting]
+        return any(repaired)
+
+    def take_over(self, disable: Callable[[], None] | None) -> None:
+        """Put our rules in force, and `disable` those of a stopped kube-proxy if it has left any.
+
+        This is one call, so that no repair sees both and gives way to kube-proxy's. Raises
+        `SyncError`.
+        """
+        if not (self.applied and self._applied_node):
+            if disable:
+                raise SyncError("kproxy's own rules are waiting for a full sync")
+            return
+        if disable:
+            self._backend.adopt_clients(list(self.applied.plans.values()))
+        with ExitStack() as stack:
+            for rules in self._supporting:
+                stack.enter_context(rules.taking_over(self.applied))
+            self._backend.take_over()
+            if disable:
+                disable()
+
+    def close(self) -> None:
+        """Call it once the worker has stopped, and before the node's lock is released."""
+        for rules in self._supporting:
+            rules.close()
 
     def flushed(self) -> bool:
         """Whether another program has wiped the applied rules. It is cheap enough to poll."""
@@ -123,40 +180,35 @@ class Reconciler:
 
     def catch_up(self, lists: Sequence[CatchUp]) -> None:
         """Give turns to the kernel, but for Services changed since. Raises `SyncError`."""
-        if self._applied_node is None:
+        if not (self.applied and self._applied_node):
             return
+        plans = self.applied.plans
         try:
-            self._backend.catch_up(
-                [c for c in lists if self._applied.get(c.service.key) == c.service]
-            )
+            self._backend.catch_up([c for c in lists if plans.get(c.service.key) == c.service])
         except SyncError:
             self.invalidate()
             raise
-
-    def adopt_clients(self) -> None:
-        """Copy the ClientIP clients of the rules that the applied ones are about to replace."""
-        if self._applied_node is not None:
-            self._backend.adopt_clients(self._applied.values())
-
-    def renew_ejections(self) -> None:
-        """Keep ejected endpoints out. Should this fail, the kernel lets them back in by itself."""
-        try:
-            self._backend.renew_ejections()
-        except (SyncError, OSError) as error:
-            log.warning("cannot keep ejected endpoints out: %s", error)
 
     def remove_unused(self) -> None:
         """Delete the chains and sets that earlier syncs left unused. Raises `SyncError`."""
         if self._applied_node is not None:
             self._backend.remove_unused()
 
+    def _renew_ejections(self) -> None:
+        """Keep ejected endpoints out. Should this fail, the kernel lets them back in by itself."""
+        self._ejections_renewed = time.monotonic()
+        try:
+            self._backend.renew_ejections()
+        except (SyncError, OSError) as error:
+            log.warning("cannot keep ejected endpoints out: %s", error)
+
     def _desired(self, node: NodePlan, key: Key) -> ServicePlan | None:
-        plan = self.planner.plans.get(key)
+        plan = self._planner.plans.get(key)
         if key in self._refused and self._refused[key].plan != plan:
             del self._refused[key]
             # The new plan is likely to be refused too, and a failed write can cost a full sync.
             if plan and (error := self._rehearse(node, [plan])):
-                self._set_aside(node, key, error)
+                self._fall_back(node, key, error)
         return self._refused[key].fallbacks[0] if key in self._refused else plan
 
     def _failed(
@@ -165,11 +217,11 @@ class Reconciler:
         # After a flush, a good rule is refused for want of the chain that it jumps to.
         flushed = self.flushed()
         at_fault = {} if flushed else self._at_fault(error, node, plans)
-        set_aside = [key for key, why in at_fault.items() if self._set_aside(node, key, why)]
+        refused = [key for key, why in at_fault.items() if self._fall_back(node, key, why)]
         # Only an error that names a Service is known to have left the rules as they were.
-        if error.service not in set_aside:
+        if error.service not in refused:
             self.invalidate()
-        return Failed(error, full, flushed, tuple(sorted(set_aside)))
+        return Failed(error, full, flushed, tuple(sorted(refused)))
 
     def _at_fault(
         self, error: SyncError, node: NodePlan, plans: Mapping[Key, ServicePlan]
@@ -203,13 +255,14 @@ class Reconciler:
         """Whether even a plain rule fails. A failed rehearsal then says nothing of a Service."""
         return self._rehearse(node, []) is not None
 
-    def _set_aside(self, node: NodePlan, key: Key, error: SyncError) -> bool:
+    def _fall_back(self, node: NodePlan, key: Key, error: SyncError) -> bool:
         """Replace a refused plan, or a refused fallback, with the next best; say if one is left."""
         if earlier := self._refused.get(key):
             plan, choices = earlier.plan, earlier.fallbacks[1:]
         else:
-            plan = self.planner.plans[key]
-            choices = fallbacks.when_refused(plan, self._applied.get(key), str(error))
+            plan = self._planner.plans[key]
+            applied = self.applied.plans.get(key) if self.applied else None
+            choices = fallbacks.when_refused(plan, applied, str(error))
         if not choices:
             return False
         while (

@@ -10,19 +10,18 @@ from itertools import count
 from typing import Protocol
 
 from kproxy.backends.base import SyncError
+from kproxy.core.applied import Synced
 from kproxy.core.cluster import Batch, ClusterTracker
 from kproxy.core.least_connections import CatchUp
 from kproxy.core.net import Family
-from kproxy.core.plan import Refusal, ServicePlan, Synced
+from kproxy.core.plan import Refusal, ServicePlan
 from kproxy.metrics.daemon import FamilyMetrics
-from kproxy.sync.pacing import LogLimiter, Pacer, RepairLimiter
+from kproxy.sync.pacing import FLUSH_POLL_SECONDS, LogLimiter, Pacer, RepairLimiter
 from kproxy.sync.reconciler import Failed, Reconciler
 from kproxy.sync.worker import Worker
 
 log = logging.getLogger(__name__)
 
-# Polled, because listening to nftables makes every large commit slow and costly.
-FLUSH_POLL_SECONDS = 0.5
 SLOW_SYNC_SECONDS = 1.0
 _POLLS_PER_REMOVAL = 2
 # They pile up while syncs fail, and are only samples for a histogram.
@@ -38,6 +37,9 @@ class SyncListener(Protocol):
 
     async def synced(self, synced: Synced) -> None:
         """The kernel has accepted these changes."""
+
+    def repaired(self) -> None:
+        """Some supporting rules were missing for a while, and are back."""
 
 
 class SyncLoop:
@@ -69,7 +71,8 @@ class SyncLoop:
         self.waiting_since: float | None = None
         # The Unix time of the last sync.
         self.last_synced: float | None = None
-        self.first_sync = asyncio.Event()
+        # Set once a sync has succeeded, and once one has ended in any way.
+        self.first_sync, self.first_attempt = asyncio.Event(), asyncio.Event()
 
     def request(self) -> None:
         """Ask for a sync. Requests that come before it starts share it."""
@@ -91,7 +94,7 @@ class SyncLoop:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._sync_on_request(tracker, listener))
             await self.first_sync.wait()
-            tasks.create_task(self._poll_for_flushes())
+            tasks.create_task(self._poll(listener))
             tasks.create_task(self._audit_periodically())
 
     async def _sync_on_request(self, tracker: ClusterTracker, listener: SyncListener) -> None:
@@ -113,6 +116,7 @@ class SyncLoop:
             result = await self._worker.run(self._reconciler.sync, batch)
             if isinstance(result, Synced):
                 await listener.synced(result)
+        self.first_attempt.set()
         if isinstance(result, Synced):
             self._succeeded(result, started)
         else:
@@ -122,7 +126,7 @@ class SyncLoop:
         ended, self.last_synced, self.waiting_since = time.monotonic(), time.time(), None
         self._pacer.succeeded(started, ended)
         self._metrics.succeeded(ended - started, synced, self._trigger_times)
-        self._metrics.refused_services.set(self._reconciler.refused_services)
+        self._metrics.refused_services.set(len(synced.applied.refused))
         self._trigger_times.clear()
         if self.first_sync.is_set():
             self._warn_of(synced, ended - started, ended)
@@ -145,7 +149,7 @@ class SyncLoop:
                 log.warning(text, after.key, self.family, ", ".join(ports), ending)
 
     async def _failed(self, failed: Failed, started: float) -> None:
-        ended, keys = time.monotonic(), failed.set_aside
+        ended, keys = time.monotonic(), failed.refused
         more = f" and {len(keys) - 1} more" if keys[1:] else ""
         named = f" (Service {keys[0]}{more})" if keys else ""
         log.error("%s sync failed%s: %s", self.family, named, failed.error)
@@ -156,9 +160,12 @@ class SyncLoop:
         if failed.flushed:
             await self._repair("flush", _FLUSHED)
 
-    async def _poll_for_flushes(self) -> None:
+    async def _poll(self, listener: SyncListener) -> None:
         for poll in count(1):
             await asyncio.sleep(FLUSH_POLL_SECONDS)
+            if await self._worker.run(self._reconciler.maintain):
+                self._metrics.repaired("flush")
+                listener.repaired()
             if await self._worker.run(self._reconciler.flushed):
                 await self._repair("flush", _FLUSHED)
             elif poll % _POLLS_PER_REMOVAL == 0:

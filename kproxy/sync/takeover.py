@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from typing import Protocol
 
 from kproxy.backends import kube_proxy, modes
+from kproxy.core.net import Family
 from kproxy.errors import KproxyError
 from kproxy.sync.ipvs_drain import IpvsDrain
 from kproxy.sync.worker import Worker
@@ -20,22 +22,35 @@ _PORT_OFFER_SECONDS = 7
 _RETRY_SECONDS = 5
 
 
+class FamilyProxy(Protocol):
+    """What a takeover needs of kproxy in one IP family."""
+
+    def has_synced(self) -> bool: ...
+
+    async def take_over(self, *, has_leftovers: bool) -> None:
+        """Put its rules in force, and stop any that kube-proxy has left from serving."""
+
+    async def others_removed(self) -> None: ...
+
+
 class Takeover:
-    """Removes kube-proxy's rules when it has stopped, and kproxy's own of other modes."""
+    """Removes kube-proxy's rules when it has stopped, and kproxy's own of other modes.
+
+    An IP family is left alone until kproxy has synced it.
+    """
 
     def __init__(
         self,
         choice: modes.Choice,
         worker: Worker,
+        proxies: Mapping[Family, FamilyProxy],
         release_port: Callable[[], AbstractContextManager[None]],
-        take_over: Callable[[bool], Awaitable[None]],
-        on_removed: Callable[[], Awaitable[None]],
         ipvs: IpvsDrain,
     ) -> None:
         self._choice, self._worker, self._ipvs = choice, worker, ipvs
-        self._release_port, self._on_removed = release_port, on_removed
-        self._take_over = take_over
-        self._other_modes_gone = False
+        self._proxies, self._release_port = proxies, release_port
+        self._families: list[Family] = []
+        self._has_other_modes = set(Family)
         self._running = False
         # What the last removal of kube-proxy's rules left; None until one ends, and while it runs.
         self._remaining: list[str] | None = None
@@ -43,6 +58,9 @@ class Takeover:
     async def run(self, sync_period: float) -> None:
         """Keeps looking, because kube-proxy can be started and stopped again behind our back."""
         while True:
+            synced = [family for family, proxy in self._proxies.items() if proxy.has_synced()]
+            if synced != self._families:
+                self._families, self._remaining = synced, None
             delay = sync_period
             for remove in (self._remove_other_modes, self._remove_kube_proxys, self._drain_ipvs):
                 try:
@@ -50,22 +68,27 @@ class Takeover:
                 except (KproxyError, OSError) as error:
                     log.warning("cannot remove the rules that ours replace: %s", error)
                     delay = min(sync_period, _RETRY_SECONDS)
-            await asyncio.sleep(_WAITING_POLL_SECONDS if self._running else delay)
+            is_waiting = self._running or not self._has_every_family()
+            await asyncio.sleep(_WAITING_POLL_SECONDS if is_waiting else delay)
+
+    def _has_every_family(self) -> bool:
+        return len(self._families) == len(self._proxies)
 
     async def _remove_other_modes(self) -> None:
-        if not self._other_modes_gone:
-            names = [name async for name in self._worker.each(modes.remove_all_but(self._choice))]
-            self._other_modes_gone = True
+        if families := [family for family in self._families if family in self._has_other_modes]:
+            removal = self._worker.each(modes.remove_all_but(self._choice, families))
+            names = [name async for name in removal]
+            self._has_other_modes.difference_update(families)
             await self._report([f"kproxy's {name} rules" for name in names])
 
     async def _remove_kube_proxys(self) -> None:
         was_running, self._running = self._running, False
-        leftovers = await asyncio.to_thread(kube_proxy.leftovers)
+        leftovers = await asyncio.to_thread(kube_proxy.leftovers, self._families)
         if not leftovers:
             # Our rules may have given way to some that have gone since.
-            await self._take_over(False)
+            await self._take_over(has_leftovers=False)
             if was_running:
-                await self._on_removed()
+                await self._others_removed()
             self._remaining = []
         elif await self._is_running(rules_are_new=self._remaining not in (None, leftovers)):
             if not was_running:
@@ -73,11 +96,12 @@ class Takeover:
             self._running, self._remaining = True, None
         else:
             before, self._remaining = self._remaining, None
-            await self._ipvs.begin()
-            await self._take_over(True)
-            async for _ in self._worker.each(kube_proxy.remove_leftovers()):
+            if self._has_every_family():
+                await self._ipvs.begin()
+            await self._take_over(has_leftovers=True)
+            async for _ in self._worker.each(kube_proxy.remove_leftovers(self._families)):
                 pass
-            self._remaining = await asyncio.to_thread(kube_proxy.leftovers)
+            self._remaining = await asyncio.to_thread(kube_proxy.leftovers, self._families)
             gone = [f"kube-proxy's {name}" for name in leftovers if name not in self._remaining]
             await self._report(gone)
             if self._remaining and self._remaining != before:
@@ -86,15 +110,23 @@ class Takeover:
                     "jumps to them",
                     ", ".join(self._remaining),
                 )
-                await self._on_removed()
+                await self._others_removed()
 
     async def _drain_ipvs(self) -> None:
-        if self._remaining is not None:
+        if self._remaining is not None and self._has_every_family():
             await self._ipvs.advance()
+
+    async def _take_over(self, *, has_leftovers: bool) -> None:
+        for family in self._families:
+            await self._proxies[family].take_over(has_leftovers=has_leftovers)
+
+    async def _others_removed(self) -> None:
+        for family in self._families:
+            await self._proxies[family].others_removed()
 
     async def _report(self, removed: list[str]) -> None:
         if removed:
-            await self._on_removed()
+            await self._others_removed()
             log.info("removed %s", ", ".join(removed))
 
     async def _is_running(self, *, rules_are_new: bool) -> bool:

@@ -58,7 +58,7 @@ def test_turns_are_no_part_of_the_ruleset(netns, choice, ip_family):
             assert isinstance(reconciler.sync(history.batch()), Synced)
             lists = [
                 CatchUp(plan, frontend, pool, tuple(history.rng.choices(pool.endpoints, k=5)))
-                for plan in reconciler.planner.plans.values()
+                for plan in reconciler.applied.plans.values()
                 for frontend, pool in counted_pools(plan)
             ]
             reconciler.catch_up(lists)

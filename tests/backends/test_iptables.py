@@ -393,12 +393,12 @@ def test_missing_matches_are_reported_and_then_neither_used_nor_drift(
 ):
     absent = ("recent", "nfacct", "sctp")
     assert backend.probe(node_plan(family)) == Capabilities(
-        hashing=False, turns_in_lists=True, labels=True
+        hashing=False, lists=layout.LIST_LIMITS, labels=True
     )
     monkeypatch.setattr(kernel, "has_extension", lambda _f, _l, name: name not in absent)
     capabilities = backend.probe(node_plan(family))
     assert capabilities == Capabilities(
-        hashing=False, affinity=False, sctp=False, turns_in_lists=True, labels=True
+        hashing=False, affinity=False, sctp=False, lists=layout.LIST_LIMITS, labels=True
     )
     node = node_plan(family, capabilities=capabilities)
     (port,) = simple_service(family, 1).ports

@@ -122,7 +122,7 @@ def test_rotating_chains_of_one_kind_are_copied_and_read_as_planned(netns):
         written = [line for call in run.call_args_list for line in call.args[0]]
         assert sum("numgen inc" in line for line in written) == 1
         listing = backend.read()
-    assert listing == render.listing(batch.node, reconciler.planner.plans)
+    assert listing == render.listing(batch.node, reconciler.applied.plans)
     assert sum("numgen inc" in line for line in listing.lines[None]) == 100
 
 
@@ -141,7 +141,7 @@ def test_a_few_endpoints_of_a_large_pool_cost_a_few_elements_and_no_rule(netns, 
             objects.set_endpoints("large", *endpoints)
             assert isinstance(reconciler.sync(batch := objects.tracker.drain()), Synced)
             assert sum(map(len, commit.call_args.args[0])) < 1000
-            assert backend.read() == render.listing(batch.node, reconciler.planner.plans)
+            assert backend.read() == render.listing(batch.node, reconciler.applied.plans)
         assert commit.call_count == 3
         netns.run("nft", "add table ip other")
         assert not any(backend.audit())
@@ -162,7 +162,7 @@ def test_endpoints_whose_tokens_collide_get_those_of_a_fresh_start(netns, monkey
             listing = backend.read()
             [served] = listing.frontends.values()
             assert sorted(str(each.ip[-1]) for each in served.endpoints) == list(hosts)
-            assert listing == render.listing(batch.node, reconciler.planner.plans)
+            assert listing == render.listing(batch.node, reconciler.applied.plans)
 
 
 def test_colliding_tokens_cost_no_more_than_a_few_tries_each(monkeypatch):
@@ -203,7 +203,7 @@ def test_a_new_table_keeps_clients_for_a_timeout_that_has_grown(netns):
             batch = objects.tracker.drain()
             assert isinstance(reconciler.sync(batch), Synced)
             connect(netns, "10.96.0.1")
-        backend.resync(replace(batch.node, masquerade_mark=1), reconciler.planner.plans)
+        backend.resync(replace(batch.node, masquerade_mark=1), reconciler.applied.plans)
         link = TableLink(Connection(), Family.IPV4, "kproxy")
         [name] = (name for name in link.sets() if name.startswith("sticky-clients"))
         [client] = link.lifetimes(name).values()

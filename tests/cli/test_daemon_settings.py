@@ -4,7 +4,7 @@ from kproxy.cli.daemon_settings import settings_beside
 from kproxy.config.flags import parse_flags
 from kproxy.config.options import API_VERSION, KIND
 from kproxy.config.settings import Mode
-from kproxy.daemon.lock import DaemonInfo
+from kproxy.daemon.introspection import DaemonInfo
 
 
 def beside(daemon_argv, *argv, directory="/etc/kproxy"):

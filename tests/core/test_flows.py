@@ -3,10 +3,11 @@ from functools import partial
 import pytest
 from msgspec.structs import replace
 
-from kproxy.core.flows import Flow, StaleFlowFilter, change_stales_flows, node_change_stales_flows
+from kproxy.core.flows import Flow, StaleFlowFilter, change_stales_flows
+from kproxy.core.frontends import FrontendIndex
 from kproxy.core.net import Address, Cidr, Protocol, parse_ip
 from kproxy.core.plan import PodInterface, Refusal
-from tests.flow_plans import NODE, endpoint, frontend, routed, to
+from tests.flow_plans import NODE, Syncs, endpoint, frontend, port, routed, service, to
 
 A, B, C = (endpoint(f"10.244.1.{n}") for n in (1, 2, 3))
 POD, HERE, OUTSIDE = "10.244.0.9", "192.0.2.1", "198.51.100.7"
@@ -17,11 +18,12 @@ AT_NODE = frontend(HERE, 30053)
 ELSEWHERE = frontend("192.0.2.2", 30053)
 
 
-def judge(*plans, labelled=False, bound=(), **fields):
-    frontends = {plan.frontend: plan for plan in plans}
-    usual = {"node": NODE, "changed": frontends, "gone": (), "local_ips": {parse_ip(HERE)}}
+def judge(*plans, labelled=False, bound=(), node=NODE, gone=(), **fields):
+    services = [service(port(plan), name=str(plan.frontend)) for plan in plans]
+    usual = {"changed": {plan.frontend for plan in plans}, "local_ips": {parse_ip(HERE)}}
     return StaleFlowFilter(
-        frontends=frontends,
+        applied=Syncs(node)(*((None, each) for each in services)).applied,
+        gone=FrontendIndex().changed(dict.fromkeys(gone, True)),
         labelled=lambda _: labelled,
         bound_ports=lambda: bound,
         **usual | fields,
@@ -190,12 +192,3 @@ def test_a_draining_endpoint_that_goes_leaves_stale_flows():
 
 def test_new_frontend_may_find_untranslated_flows():
     assert change_stales_flows(None, routed(DNS, to(A)))
-
-
-def test_node_changes_matter_if_they_move_clients_or_node_ports():
-    assert node_change_stales_flows(NODE, replace(NODE, pods=None))
-    assert node_change_stales_flows(
-        NODE, replace(NODE, node_port_ranges=(Cidr.parse("10.0.0.0/8"),))
-    )
-    assert node_change_stales_flows(NODE, replace(NODE, localhost_node_ports=True))
-    assert not node_change_stales_flows(NODE, replace(NODE, zone="east"))

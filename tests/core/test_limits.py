@@ -6,12 +6,15 @@ from unittest.mock import Mock
 
 import pytest
 
+from kproxy.backends.iptables.layout import LIST_LIMITS
 from kproxy.core import limits, selection, verdicts
 from kproxy.core.net import Family, parse_ip
 from kproxy.core.objects import EndpointSlice, Service
-from kproxy.core.plan import Algorithm, Capabilities, FrontendKind
+from kproxy.core.plan import Algorithm, Capabilities, FrontendKind, ListLimits
 from tests.histories import make
 from tests.objects import World, reasons
+
+SIX_LISTS = ListLimits(per_service=6, per_node=1000)
 
 
 def ips(count, cidr="192.168.0.0/16"):
@@ -55,7 +58,7 @@ def served(plan):
 
 
 def in_mode(mode, **config):
-    capabilities = Capabilities(turns_in_lists=mode == "iptables")
+    capabilities = Capabilities(lists=LIST_LIMITS if mode == "iptables" else None)
     return World(capabilities=dict.fromkeys(Family, capabilities), **config)
 
 
@@ -211,9 +214,10 @@ def test_an_endpoint_counts_only_for_the_ports_that_its_slice_lists(monkeypatch)
 
 
 @pytest.mark.parametrize("in_lists", [True, False])
-def test_past_its_recent_lists_a_service_is_served_at_random(monkeypatch, in_lists):
-    monkeypatch.setattr(limits, "RECENT_LISTS", 6)
-    world = World(capabilities=dict.fromkeys(Family, Capabilities(turns_in_lists=in_lists)))
+def test_past_its_recent_lists_a_service_is_served_at_random(in_lists):
+    world = World(
+        capabilities=dict.fromkeys(Family, Capabilities(lists=SIX_LISTS if in_lists else None))
+    )
     for name, count in [("at", 3), ("past", 4)]:
         add_large(world, port_count=2, listed=2, each=count, sessionAffinity="ClientIP")
         plan = world.changes()["large"]
@@ -227,11 +231,8 @@ def test_past_its_recent_lists_a_service_is_served_at_random(monkeypatch, in_lis
     ("default", "gets"),
     [(Algorithm.RANDOM, Algorithm.RANDOM), (Algorithm.ROUND_ROBIN, Algorithm.ROUND_ROBIN)],
 )
-def test_a_rotation_takes_lists_for_each_frontend_unless_it_is_the_default(
-    monkeypatch, default, gets
-):
-    monkeypatch.setattr(limits, "RECENT_LISTS", 6)
-    capabilities = dict.fromkeys(Family, Capabilities(turns_in_lists=True))
+def test_a_rotation_takes_lists_for_each_frontend_unless_it_is_the_default(default, gets):
+    capabilities = dict.fromkeys(Family, Capabilities(lists=SIX_LISTS))
     world = World(capabilities=capabilities, default_algorithm=default)
     metadata = {"annotations": {"kproxy/algorithm": "round-robin"}}
     spec = {"clusterIP": "10.96.0.1", "ports": ports(1), "externalIPs": ips(1)}

@@ -3,11 +3,11 @@
 import pytest
 
 from kproxy.core.balancing import shares
-from kproxy.core.cluster import snapshot
+from kproxy.core.cluster import first_batch
 from kproxy.core.ejection import EndpointHealth, Silence
 from kproxy.core.net import Family, parse_ip
 from kproxy.core.objects import EndpointSlice, Node, Service
-from kproxy.core.plan import Algorithm, Capabilities
+from kproxy.core.plan import Algorithm, Capabilities, ListLimits
 from kproxy.core.planner import Planner
 from kproxy.core.proxy_config import ProxyConfig
 from tests.histories import make
@@ -36,7 +36,7 @@ def endpoint(number, weight="1", of="web", **fields):
 
 
 def plans(*objects, limits=(), **config):
-    batch = snapshot(Family.IPV4, ProxyConfig(node_name="here", **config), [NODE, *objects])
+    batch = first_batch(Family.IPV4, ProxyConfig(node_name="here", **config), [NODE, *objects])
     return {key.name: plan for key, plan in Planner(**dict(limits)).apply(batch).items()}
 
 
@@ -123,8 +123,7 @@ def test_least_connections_rotates_where_it_has_no_lists(has_recent, counted):
     found = plans(
         *(service(name, n, algorithm="least-connections") for n, name in enumerate(names, 1)),
         *(endpoint(n, of=name) for name in names for n in (1, 2)),
-        limits={"list_limit": 3},
-        capabilities={Family.IPV4: Capabilities(affinity=has_recent, turns_in_lists=True)},
+        capabilities={Family.IPV4: Capabilities(affinity=has_recent, lists=ListLimits(10_000, 3))},
     )
     for name, plan in found.items():
         expected = ("round-robin", ["AlgorithmUnavailable"])

@@ -33,7 +33,7 @@ def planned(shape):
             Service(meta, ServiceSpec(cluster_ip=f"10.96.0.{number}", ports=(port,))),
             EndpointSlice(meta, "IPv4", endpoints, (EndpointPort("", port=8080),)),
         ]
-    node, plans, _ = View(ProxyConfig(node_name="a"), objects).families[Family.IPV4]
+    node, plans, _ = View.planned(ProxyConfig(node_name="a"), objects).families[Family.IPV4]
     return Planned(node, plans)
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from hack.testbed import objects
-from hack.testbed.network import IPV4
+from hack.testbed.network import IPV4, Family
 from hack.testbed.services import unready
 
 pytestmark = pytest.mark.only_in_mode("nftables")
@@ -116,11 +116,16 @@ def test_a_file_that_is_not_applied_is_no_drift(cluster, doctor, tmp_path):
 def test_each_fault_of_the_node_is_found(cluster, doctor):
     node = cluster.proxy.node
     cluster.proxy.process.stop()
-    web = cluster.service("a1")
+    web = cluster.service("a1", families=list(Family))
     node.sysctl({"ipv4/ip_forward": 0})
     cluster.defer(node.sysctl, {"ipv4/ip_forward": 1})
     stage(cluster, node, "iptables-nft -P FORWARD DROP", "iptables-nft -P FORWARD ACCEPT")
-    stage(cluster, node, "nft add table ip kube-proxy", "nft delete table ip kube-proxy")
+    stage(
+        cluster,
+        node,
+        "nft add table ip kube-proxy { chain services {}; }",
+        "nft delete table ip kube-proxy",
+    )
     stage(cluster, node, "ip link add cni0 type bridge", "ip link del cni0")
     node.ip("address add 10.244.1.254/32 dev cni0")
     # The setting exists only once br_netfilter is loaded.
@@ -131,7 +136,9 @@ def test_each_fault_of_the_node_is_found(cluster, doctor):
     # With the mode unset, kproxy's own rule in FORWARD accepts packets before the policy applies.
     if cluster.proxy.configured_mode:
         failed.add("firewall")
-    assert {check for check, text in findings.items() if text.startswith("fail")} == failed
+    assert {check for check, text in findings.items() if text.startswith("fail")} == failed, (
+        findings
+    )
     assert f"default/{web.name}" in findings["drift"]
 
 

@@ -10,7 +10,7 @@ from unittest.mock import create_autospec
 
 import pytest
 
-from kproxy.core.ejection import LEASE_SECONDS, EndpointHealth, Member, Silence
+from kproxy.core.ejection import EndpointHealth, Member, Silence
 from kproxy.core.net import Family, Protocol
 from kproxy.endpoint_health import monitor, prober
 from kproxy.endpoint_health.observer import MAX_WAITING, Waiting
@@ -28,7 +28,7 @@ PORT = port(routed(frontend("10.96.0.10", 80), to(*NODES)))
 
 
 class Node:
-    """Stands in for all that is around the monitor: its table, the pods and the reconciler."""
+    """Stands in for all that is around the monitor: its table, the pods and what is applied."""
 
     def __init__(self, clock):
         self.clock = clock
@@ -40,12 +40,12 @@ class Node:
         self.waits, self.answers = {}, {}
         self.error = None
         self.saved = self.published = EndpointHealth()
-        self.probes, self.renewals = [], []
+        self.probes = []
 
     @asynccontextmanager
     async def monitored(self):
-        reconciler = SimpleNamespace(planner=self, renew_ejections=self.renew_ejections)
-        watcher = monitor.Monitor(Family.IPV4, Worker(), reconciler, self.report)
+        watcher = monitor.Monitor(Family.IPV4, Worker(), self, self.report)
+        watcher.synced(self)
         assert await watcher.start(lambda health: setattr(self, "published", health))
         async with running(watcher.run()):
             yield
@@ -76,7 +76,7 @@ class Node:
         await asyncio.sleep(min(max(taken.values()), seconds))
         return {ip: latency for ip, latency in taken.items() if latency < seconds}
 
-    # The reconciler.
+    # What is applied.
 
     def members(self, ips, nodes):
         return [
@@ -85,8 +85,8 @@ class Node:
             if address.ip in ips or NODES[address] in nodes
         ]
 
-    def renew_ejections(self):
-        self.renewals.append(self.clock.now)
+    def count_nodes(self):
+        return 2
 
     # The observer.
 
@@ -125,7 +125,6 @@ class Node:
 def node(monkeypatch):
     node = Node(Clock())
     monkeypatch.setattr(monitor, "time", node.clock)
-    monkeypatch.setattr(monitor, "Observer", lambda family: node)
     monkeypatch.setattr(prober, "probe", node.probe)
     # The poller waits on this event in its thread. Here it returns, and the loop does the waiting.
     event = SimpleNamespace(wait=lambda seconds: True, set=lambda: None)
@@ -227,7 +226,7 @@ async def test_a_slow_endpoint_is_taken_for_dead_only_once(node):
     node.leave_waiting(B1)
     await asyncio.sleep(10)
     assert node.probes == [B1]
-    assert node.report.silent.await_count == 1
+    assert node.report.silent.call_count == 1
 
 
 @monitored
@@ -240,7 +239,7 @@ async def test_probes_prove_nothing_once_an_endpoint_has_answered_a_client_durin
     await asyncio.sleep(30)
     node.leave_waiting(B1, client=1)
     await asyncio.sleep(5)
-    assert (node.probes, node.report.silent.await_count) == ([B1, B1], 0)
+    assert (node.probes, node.report.silent.call_count) == ([B1, B1], 0)
 
 
 @monitored
@@ -279,19 +278,6 @@ async def test_a_flood_is_discarded_and_the_monitor_goes_on_after_a_pause(node):
     await node.clock.seconds_until(lambda: not node.waits, limit=0.3)
     assert (node.probes, node.report.overflowed.call_count) == ([], 1)
     assert 2 < await node.lose(B1) < 3
-
-
-@monitored
-async def test_ejections_are_renewed_well_within_their_lease_and_only_while_they_last(node):
-    await asyncio.sleep(LEASE_SECONDS)
-    assert node.renewals == []
-    await node.lose(B1)
-    await asyncio.sleep(LEASE_SECONDS)
-    assert len(node.renewals) == 6
-    await node.restore(B1)
-    node.renewals.clear()
-    await asyncio.sleep(LEASE_SECONDS)
-    assert node.renewals == []
 
 
 def test_an_error_from_the_kernel_is_logged_sparingly_and_outlasted(node, caplog):

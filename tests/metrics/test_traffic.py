@@ -12,6 +12,7 @@ from kproxy.metrics.traffic import ServiceTraffic
 from tests.flow_plans import (
     NODE,
     NODE_V6,
+    Syncs,
     endpoint,
     frontend,
     port,
@@ -37,11 +38,12 @@ class Node:
     def __init__(self):
         self.counts, self.counts_v6 = {}, {}
         self.traffic = ServiceTraffic()
+        self.syncs = {each.family: Syncs(each) for each in (NODE, NODE_V6)}
         self.traffic.add_family(Family.IPV4, lambda _: self.counts)
         self.traffic.add_family(Family.IPV6, lambda _: self.counts_v6)
 
     def sync(self, before, after, node=NODE):
-        self.traffic.synced(node, [(before, after)])
+        self.traffic.synced(self.syncs[node.family]((before, after)))
 
     def scrape(self, name, by="service"):
         families = text_string_to_metric_families(self.traffic.scrape().decode())
@@ -120,7 +122,8 @@ def test_new_owner_of_a_frontend_does_not_inherit_its_counts(node, heir):
     node.sync(None, plan(V4))
     assert node.connections({V4: 5}) == {"dns": 5}
     recreated = heir.key.name == "dns"
-    node.traffic.synced(NODE, [(plan(V4), heir)] if recreated else [(None, heir), (plan(V4), None)])
+    changes = [(plan(V4), heir)] if recreated else [(None, heir), (plan(V4), None)]
+    node.traffic.synced(node.syncs[Family.IPV4](*changes))
     assert node.connections({V4: 7}) == {heir.key.name: 2}
 
 

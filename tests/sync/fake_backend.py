@@ -17,7 +17,7 @@ class FakeBackend:
         self.names_service = True
         self.is_flushed = False
         self.edit = None
-        self.removals = 0
+        self.removals = self.renewals = 0
 
     def flush(self):
         self.plans, self.is_flushed = {}, True
@@ -47,7 +47,7 @@ class FakeBackend:
         yield from (None, self.edit)
 
     def renew_ejections(self):
-        pass
+        self.renewals += 1
 
     def remove_unused(self):
         self.removals += 1

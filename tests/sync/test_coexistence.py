@@ -1,8 +1,6 @@
 """The companion rules in a real kernel. tests/faults has them with packets."""
 
-import asyncio
 import re
-from contextlib import closing
 from unittest.mock import Mock
 
 import pytest
@@ -16,9 +14,10 @@ from kproxy.config.flags import parse_flags
 from kproxy.config.load import load
 from kproxy.core.net import Family
 from kproxy.core.node import NodeInfo, plan_node
-from kproxy.core.plan import Capabilities, HealthCheck, Synced
+from kproxy.core.objects import Key
+from kproxy.core.plan import Capabilities, HealthCheck, ServicePlan
 from kproxy.sync import coexistence
-from kproxy.sync.worker import Worker
+from tests.flow_plans import Syncs
 
 FLAGS = ("--hostname-override=a", "--iptables-sync-period=1h")
 
@@ -28,22 +27,21 @@ def run(netns, monkeypatch):
     """Runs the first sync's work, and then polls until a condition holds."""
     monkeypatch.setattr(coexistence, "FLUSH_POLL_SECONDS", 0.01)
 
-    async def serve(flags, syncs, until):
-        settings = load(parse_flags([*FLAGS, *flags]).flags).settings
-        with closing(Worker()) as worker:
-            subject = coexistence.Coexistence(Family.IPV4, settings, worker, Mock(), Mock())
-            node = plan_node(Family.IPV4, settings.proxy, NodeInfo(), ())
-            node = replace(node, capabilities=Capabilities(labels=True))
-            await subject.synced(Synced(node, [], set(), full=True))
-            for change in syncs:
-                await subject.synced(Synced(node, [change], set(), full=False))
-            polling = asyncio.create_task(subject.run())
-            await asyncio.to_thread(wait.until, lambda: polling.done() or until(), "the polls")
-            assert polling.cancel()
-
     def run(*flags, syncs=(), until=lambda: True):
+        settings = load(parse_flags([*FLAGS, *flags]).flags).settings
+        node = plan_node(Family.IPV4, settings.proxy, NodeInfo(), ())
+        published = Syncs(replace(node, capabilities=Capabilities(labels=True)))
+
+        def poll():
+            subject.update(published.applied, thoroughly=False)
+            return until()
+
         with netns.entered():
-            asyncio.run(serve(flags, syncs, until))
+            subject = coexistence.Coexistence(Family.IPV4, settings)
+            subject.update(published.applied, thoroughly=True)
+            for change in syncs:
+                subject.update(published(change).applied, thoroughly=True)
+            wait.until(poll, "the polls")
 
     return run
 
@@ -61,7 +59,8 @@ def test_a_restart_over_the_right_rules_writes_nothing(run, monkeypatch):
 
 
 def test_a_health_check_port_is_open_while_any_service_has_it(netns, run):
-    a, b, c = (Mock(health_check=HealthCheck(port, 1)) for port in (30001, 30001, 30002))
+    ports = {"a": 30001, "b": 30001, "c": 30002}
+    a, b, c = (ServicePlan(Key("", n), n, b"", (), HealthCheck(p, 1)) for n, p in ports.items())
     run(syncs=[(None, a), (None, b), (None, c), (a, None), (c, None)])
     assert re.findall(r"--dport (\d+)", netns.run("iptables-nft", "-S")) == ["30001"]
 

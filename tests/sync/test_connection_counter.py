@@ -8,10 +8,10 @@ import pytest
 from msgspec.structs import replace
 
 from kproxy.core.net import Family, Protocol
-from kproxy.core.plan import Algorithm, Synced
+from kproxy.core.plan import Algorithm
 from kproxy.host import conntrack
 from kproxy.sync import connection_counter
-from tests.flow_plans import NODE, endpoint, frontend, port, routed, service, to
+from tests.flow_plans import Syncs, endpoint, frontend, port, routed, service, to
 from tests.virtual_time import Clock, running
 
 A, B, C = (endpoint(f"10.244.1.{number}") for number in (1, 2, 3))
@@ -32,11 +32,11 @@ class Node:
         self.during_count = lambda: None
         # When each count began, and each list of turns that the kernel was given.
         self.counts, self.given = [], []
-        self._plan = None
+        self._plan, self._syncs = None, Syncs()
 
     def sync(self, plan, *, full=False):
         before, self._plan = self._plan, plan
-        self.counter.synced(Synced(NODE, [(before, plan)] if before != plan else [], set(), full))
+        self.counter.synced(self._syncs(*[(before, plan)] * (before != plan), full=full))
 
     def connect(self, *targets, destination=WEB):
         for target in targets:

@@ -11,7 +11,7 @@ from kproxy.core.net import Family, Protocol
 from kproxy.core.plan import TRANSLATED_LABEL
 from kproxy.host import conntrack
 from kproxy.sync.conntrack_cleaner import ConntrackCleaner
-from tests.flow_plans import NODE, endpoint, frontend, port, routed, send, service, to, translate
+from tests.flow_plans import Syncs, endpoint, frontend, port, routed, send, service, to, translate
 
 A, B = endpoint("10.244.1.1"), endpoint("10.244.1.2")
 DNS, WEB = frontend("10.96.0.10"), frontend("10.96.0.10", 53, Protocol.TCP)
@@ -36,11 +36,16 @@ def node(netns):
 
 @asynccontextmanager
 async def running():
-    """A cleaner, and a call that waits for its next pass and gives the number deleted."""
+    """A cleaner, a call that reports a sync, and one that gives what its next pass deletes."""
     passes = asyncio.Queue()
     cleaner = ConntrackCleaner(Family.IPV4, lambda seconds, deleted: passes.put_nowait(deleted))
     task = asyncio.create_task(cleaner.run())
-    yield cleaner, lambda: asyncio.wait_for(passes.get(), 30)
+    syncs = Syncs()
+
+    def sync(*changes, **more):
+        cleaner.synced(syncs(*changes, **more))
+
+    yield cleaner, sync, lambda: asyncio.wait_for(passes.get(), 30)
     assert not task.done()
     task.cancel()
     await asyncio.wait([task])
@@ -51,11 +56,11 @@ def test_start_keeps_valid_flows_and_deletes_those_stranded_meanwhile(node):
         for last in (10, 11, 12, 13):
             send(node, f"10.96.0.{last}", 53)
         moved = plan(B, front=frontend("10.96.0.11"), name="moved")
-        async with running() as (cleaner, next_pass):
-            cleaner.synced(NODE, [(None, plan(A)), (None, moved)], [frontend("10.96.0.12")])
+        async with running() as (_, sync, next_pass):
+            sync((None, plan(A)), (None, moved), gone=[frontend("10.96.0.12")])
             assert await next_pass() == 2
             assert tracked() == ["10.96.0.10:53/udp", "10.96.0.13:53/udp"]
-            cleaner.synced(NODE, [(plan(A), None)])
+            sync((plan(A), None))
             assert await next_pass() == 1
 
     asyncio.run(scenario())
@@ -67,8 +72,8 @@ def test_start_deletes_the_labelled_flows_of_frontends_that_it_never_knew(node):
         node.run("nft", f"insert rule inet test nat ct label set {TRANSLATED_LABEL}")
         send(node, "10.96.0.10", 53)
         send(node, "10.96.0.11", 53)
-        async with running() as (cleaner, next_pass):
-            cleaner.synced(NODE, [(None, plan(A))])
+        async with running() as (_, sync, next_pass):
+            sync((None, plan(A)))
             assert await next_pass() == 1
         assert tracked() == ["10.96.0.10:53/udp", "10.96.0.12:53/udp"]
 
@@ -78,10 +83,10 @@ def test_start_deletes_the_labelled_flows_of_frontends_that_it_never_knew(node):
 def test_stop_first_deletes_the_unlabelled_flows_of_frontends_that_have_gone(node):
     async def scenario():
         send(node, "10.96.0.10", 53)
-        async with running() as (cleaner, next_pass):
-            cleaner.synced(NODE, [(None, plan(A))])
+        async with running() as (_, sync, next_pass):
+            sync((None, plan(A)))
             assert await next_pass() == 0
-            cleaner.synced(NODE, [(plan(A), None)])
+            sync((plan(A), None))
         assert tracked() == []
 
     asyncio.run(scenario())
@@ -91,8 +96,8 @@ def test_node_port_flows_are_deleted_only_on_this_nodes_addresses(node):
     async def scenario():
         send(node, "192.0.2.1", 30053)
         send(node, "10.0.0.7", 30053)
-        async with running() as (cleaner, next_pass):
-            cleaner.synced(NODE, [(None, plan(B, front=frontend("", 30053)))])
+        async with running() as (_, sync, next_pass):
+            sync((None, plan(B, front=frontend("", 30053))))
             assert await next_pass() == 1
         assert tracked() == ["10.0.0.7:30053/udp"]
 
@@ -102,9 +107,9 @@ def test_node_port_flows_are_deleted_only_on_this_nodes_addresses(node):
 def test_frontend_that_changes_hands_keeps_its_valid_flows(node):
     async def scenario():
         send(node, "10.96.0.10", 53)
-        async with running() as (cleaner, next_pass):
-            cleaner.synced(NODE, [(None, plan(A, B))])
-            cleaner.synced(NODE, [(None, plan(A, name="heir")), (plan(A, B), None)])
+        async with running() as (_, sync, next_pass):
+            sync((None, plan(A, B)))
+            sync((None, plan(A, name="heir")), (plan(A, B), None))
             assert await next_pass() == 0
 
     asyncio.run(scenario())
@@ -115,12 +120,12 @@ def test_passes_are_coalesced_and_dump_only_what_a_change_can_have_stranded(monk
     monkeypatch.setattr(conntrack, "flows", lambda _, protocol, **__: dumps.append(protocol) or ())
 
     async def scenario():
-        async with running() as (cleaner, next_pass):
-            cleaner.synced(NODE, [(None, plan(B))])
-            cleaner.synced(NODE, [(plan(B), plan(A))])
+        async with running() as (cleaner, sync, next_pass):
+            sync((None, plan(B)))
+            sync((plan(B), plan(A)))
             await next_pass()
-            cleaner.synced(NODE, [(plan(A), plan(A, B))])
-            cleaner.synced(NODE, [(None, plan(A, front=WEB, name="web"))])
+            sync((plan(A), plan(A, B)))
+            sync((None, plan(A, front=WEB, name="web")))
             await next_pass()
             assert dumps == [Protocol.UDP, Protocol.TCP]
             cleaner.recheck_all()
@@ -137,8 +142,8 @@ def test_failed_pass_is_retried_and_remembers_what_was_gone(node, monkeypatch, c
 
     async def scenario():
         send(node, "10.96.0.10", 53)
-        async with running() as (cleaner, next_pass):
-            cleaner.synced(NODE, [], [DNS])
+        async with running() as (_, sync, next_pass):
+            sync(gone=[DNS])
             assert await next_pass() == 1
 
     monkeypatch.setattr(conntrack, "delete", fail_once)
@@ -161,12 +166,12 @@ def dumped(monkeypatch):
 
 def test_flow_made_by_a_sync_that_has_not_been_reported_yet_stays(node, dumped):
     async def scenario():
-        async with running() as (cleaner, next_pass):
-            cleaner.synced(NODE, [(None, plan(B))])
+        async with running() as (cleaner, sync, next_pass):
+            sync((None, plan(B)))
             with cleaner.syncing():
                 send(node, "10.96.0.10", 53)
                 assert await asyncio.to_thread(dumped.wait, 30)
-                cleaner.synced(NODE, [(plan(B), plan(A, B))])
+                sync((plan(B), plan(A, B)))
             assert await next_pass() == 0
         assert tracked() == ["10.96.0.10:53/udp"]
 
@@ -176,8 +181,8 @@ def test_flow_made_by_a_sync_that_has_not_been_reported_yet_stays(node, dumped):
 @pytest.mark.parametrize("answered_meanwhile", [False, True])
 def test_tcp_handshake_is_deleted_unless_it_finishes_first(node, dumped, answered_meanwhile):
     async def scenario():
-        async with running() as (cleaner, next_pass):
-            cleaner.synced(NODE, [(None, plan(B, front=WEB))])
+        async with running() as (cleaner, sync, next_pass):
+            sync((None, plan(B, front=WEB)))
             with cleaner.syncing():
                 assert await asyncio.to_thread(dumped.wait, 30)
                 if answered_meanwhile:

@@ -7,13 +7,16 @@ from msgspec.structs import replace
 
 from kproxy.backends.base import SyncError
 from kproxy.core import fallbacks
-from kproxy.core.net import Family
+from kproxy.core.applied import Synced
+from kproxy.core.ejection import LEASE_SECONDS, EndpointHealth, Silence
+from kproxy.core.net import Family, parse_ip
 from kproxy.core.objects import Key, Service, ServiceCIDR
-from kproxy.core.plan import HealthCheck, Refusal, Synced
+from kproxy.core.plan import HealthCheck, Refusal
 from kproxy.sync.reconciler import Failed, Reconciler
 from tests.histories import History, make
 from tests.objects import Objects
 from tests.sync.fake_backend import FakeBackend
+from tests.virtual_time import Clock
 
 BAD = "10.244.0.66"
 
@@ -79,11 +82,11 @@ def test_a_refused_service_keeps_its_rules_and_costs_no_full_sync(node):
     node.set_endpoints("b", "10.244.0.4")
     assert node.settle() == ["partial"]
     assert list(node.reconciler.retry_refused()) == [False]
-    assert node.reconciler.refused_services == 1
+    assert len(node.reconciler.applied.refused) == 1
 
     node.set_endpoints("a", "10.244.0.5")
     assert node.settle() == ["partial"]
-    assert (node.serves("a"), node.reconciler.refused_services) == ({"10.244.0.5"}, 0)
+    assert (node.serves("a"), len(node.reconciler.applied.refused)) == ({"10.244.0.5"}, 0)
     assert list(node.reconciler.retry_refused()) == []
 
 
@@ -101,7 +104,7 @@ def test_many_refused_services_cost_one_failed_write_and_return_together(running
     node.set_endpoints("a", "10.244.0.3")
     first, second = running, running and names_service
     assert node.settle() == ["partial" if each else "full" for each in (first, second)]
-    assert (node.reconciler.refused_services, node.serves("a")) == (40, {"10.244.0.3"})
+    assert (len(node.reconciler.applied.refused), node.serves("a")) == (40, {"10.244.0.3"})
     assert {len(node.serves(name)) for name in bad} == {2 if running else 0}
 
     node.set_endpoints(bad[0], BAD, "10.244.0.4")
@@ -160,7 +163,7 @@ def test_a_refused_service_does_not_keep_a_frontend_that_it_gave_up(node):
 def test_a_refused_full_sync_is_followed_by_another_even_if_the_node_changes_back(node):
     node.tracker.update(make(ServiceCIDR, "main", spec={"cidrs": ["10.96.0.0/16"]}))
     node.set_endpoints("a", BAD)
-    assert node.sync().set_aside
+    assert node.sync().refused
     node.tracker.delete(ServiceCIDR, make(ServiceCIDR, "main").key)
     assert node.settle() == ["full"]
 
@@ -182,7 +185,7 @@ def test_a_service_whose_old_rules_are_refused_too_gets_none(node):
 def test_blaming_a_service_that_has_no_rules_left_is_no_progress(node):
     node.backend.refuses = lambda plan: plan.key.name == "a"
     node.set_endpoints("a", "10.244.0.3")
-    assert [bool(node.sync().set_aside) for _ in range(3)] == [True, False, False]
+    assert [bool(node.sync().refused) for _ in range(3)] == [True, False, False]
 
 
 def test_after_an_unexplained_failure_no_change_is_lost(node):
@@ -199,7 +202,7 @@ def test_a_sync_that_trips_over_a_flush_blames_no_service(node):
     node.backend.flush()
     node.set_endpoints("a", "10.244.0.3")
     failed = node.sync()
-    assert (failed.flushed, failed.set_aside) == (True, ())
+    assert (failed.flushed, failed.refused) == (True, ())
     assert node.settle() == ["full"]
     assert node.serves("a") == {"10.244.0.3"}
 
@@ -235,3 +238,23 @@ def test_whatever_fails_on_the_way_the_kernel_and_the_listeners_end_up_right():
                 told |= {after.key: after} if after else {}
         assert (backend.node, backend.plans) == history.fresh_start(), f"seed {seed}"
         assert told == backend.plans, f"seed {seed}"
+
+
+def test_ejections_are_renewed_well_within_their_lease_and_only_while_they_last(node, monkeypatch):
+    monkeypatch.setattr("kproxy.sync.reconciler.time", clock := Clock())
+
+    def renewals_in_a_lease():
+        node.settle()
+        before = node.backend.renewals
+        for _ in range(2 * LEASE_SECONDS):
+            clock.now += 0.5
+            node.reconciler.maintain()
+        return node.backend.renewals - before
+
+    node.set_endpoints("a", "10.244.0.3", "10.244.0.4")
+    assert renewals_in_a_lease() == 0
+    silent, answering = parse_ip("10.244.0.3"), parse_ip("10.244.0.4")
+    node.tracker.health = EndpointHealth({silent: Silence(1, "")}, frozenset([answering]))
+    assert renewals_in_a_lease() == 5
+    node.tracker.health = EndpointHealth()
+    assert renewals_in_a_lease() == 0

@@ -9,6 +9,7 @@ import pytest
 from kproxy.backends import kube_proxy, modes
 from kproxy.backends.base import SyncError
 from kproxy.config.settings import Mode
+from kproxy.core.net import Family
 from kproxy.sync import takeover
 from kproxy.sync.worker import Worker
 
@@ -21,8 +22,9 @@ class NoMoreLooksError(Exception):
 
 
 def taking_over(release_port, on_removed, ipvs=None):
-    ipvs = ipvs or AsyncMock()
-    return takeover.Takeover(NFTABLES, Worker(), release_port, AsyncMock(), on_removed, ipvs)
+    proxy = Mock(take_over=AsyncMock(), others_removed=on_removed)
+    proxies = {Family.IPV4: proxy}
+    return takeover.Takeover(NFTABLES, Worker(), proxies, release_port, ipvs or AsyncMock())
 
 
 @pytest.mark.parametrize(
@@ -41,7 +43,7 @@ def test_rules_go_once_their_writer_neither_has_nor_takes_a_port(
 ):
     seen, removed, offered = [], [], []
 
-    def leftovers():
+    def leftovers(_):
         if removed and removed[-1] == len(seen) - 1 and seen[-1] != NONE:
             seen[-1] = NONE
             return []
@@ -59,11 +61,11 @@ def test_rules_go_once_their_writer_neither_has_nor_takes_a_port(
 
     monkeypatch.setattr(takeover, "_WAITING_POLL_SECONDS", 0)
     monkeypatch.setattr(takeover, "_PORT_OFFER_SECONDS", 0.2)
-    monkeypatch.setattr(modes, "remove_all_but", lambda _: iter(()))
+    monkeypatch.setattr(modes, "remove_all_but", lambda *_: iter(()))
     monkeypatch.setattr(kube_proxy, "leftovers", leftovers)
     monkeypatch.setattr(kube_proxy, "is_running", lambda: seen[-1] == SEEN)
     monkeypatch.setattr(
-        kube_proxy, "remove_leftovers", lambda: iter([removed.append(len(seen) - 1)])
+        kube_proxy, "remove_leftovers", lambda _: iter([removed.append(len(seen) - 1)])
     )
     with pytest.raises(NoMoreLooksError):
         asyncio.run(taking_over(release_port, AsyncMock()).run(0))
@@ -74,11 +76,11 @@ def refuse(*_):
     raise SyncError("refused")
 
 
-@pytest.mark.parametrize(("removal", "emptied"), [(refuse, 0), (lambda: iter([None]), 1)])
+@pytest.mark.parametrize(("removal", "emptied"), [(refuse, 0), (lambda _: iter([None]), 1)])
 def test_rules_that_will_not_go_are_not_taken_for_a_new_kube_proxys(monkeypatch, removal, emptied):
     """A chain stays while another program's rule jumps to it."""
     monkeypatch.setattr(takeover, "_PORT_OFFER_SECONDS", 0)
-    monkeypatch.setattr(modes, "remove_all_but", lambda _: iter(()))
+    monkeypatch.setattr(modes, "remove_all_but", lambda *_: iter(()))
     looks = Mock(side_effect=[[], *[["table"]] * 6, NoMoreLooksError])
     monkeypatch.setattr(kube_proxy, "leftovers", looks)
     monkeypatch.setattr(kube_proxy, "is_running", lambda: False)
@@ -92,7 +94,7 @@ def test_rules_that_will_not_go_are_not_taken_for_a_new_kube_proxys(monkeypatch,
 def test_a_failed_removal_holds_up_no_other_and_is_soon_tried_again(monkeypatch):
     monkeypatch.setattr(takeover, "_RETRY_SECONDS", 0)
     monkeypatch.setattr(modes, "remove_all_but", refuse)
-    monkeypatch.setattr(kube_proxy, "leftovers", lambda: ["table"])
+    monkeypatch.setattr(kube_proxy, "leftovers", lambda _: ["table"])
     monkeypatch.setattr(kube_proxy, "is_running", lambda: False)
     removal = Mock(side_effect=[SyncError("the xtables lock is held"), iter([None])])
     monkeypatch.setattr(kube_proxy, "remove_leftovers", removal)
@@ -116,17 +118,17 @@ def test_a_running_kube_proxy_is_watched_closely_and_other_modes_are_removed_onc
 @pytest.mark.parametrize(
     ("running", "removal", "calls"),
     [
-        (True, lambda: iter(()), []),
+        (True, lambda _: iter(()), []),
         # In iptables mode its nat chains still send new connections to IPVS.
         (False, refuse, ["begin"]),
-        (False, lambda: iter(()), ["begin", "advance"]),
+        (False, lambda _: iter(()), ["begin", "advance"]),
     ],
 )
 def test_ipvs_drains_only_once_kube_proxy_and_its_chains_have_gone(
     monkeypatch, running, removal, calls
 ):
     monkeypatch.setattr(takeover, "_WAITING_POLL_SECONDS", 0)
-    monkeypatch.setattr(modes, "remove_all_but", lambda _: iter(()))
+    monkeypatch.setattr(modes, "remove_all_but", lambda *_: iter(()))
     looks = [["chains"], *[[]] * ("advance" in calls), NoMoreLooksError]
     monkeypatch.setattr(kube_proxy, "leftovers", Mock(side_effect=looks))
     monkeypatch.setattr(kube_proxy, "is_running", lambda: running)
@@ -135,3 +137,21 @@ def test_ipvs_drains_only_once_kube_proxy_and_its_chains_have_gone(
     with pytest.raises(NoMoreLooksError):
         asyncio.run(taking_over(nullcontext, AsyncMock(), ipvs).run(0))
     assert [name for name, *_ in ipvs.method_calls] == calls
+
+
+def test_a_family_that_cannot_sync_holds_up_no_other_and_keeps_the_old_rules(monkeypatch):
+    monkeypatch.setattr(takeover, "_WAITING_POLL_SECONDS", 0)
+    monkeypatch.setattr(modes, "remove_all_but", other_modes := Mock(return_value=iter(())))
+    monkeypatch.setattr(
+        kube_proxy, "leftovers", Mock(side_effect=[["table"], [], NoMoreLooksError])
+    )
+    monkeypatch.setattr(kube_proxy, "is_running", lambda: False)
+    monkeypatch.setattr(kube_proxy, "remove_leftovers", removal := Mock(return_value=iter(())))
+    synced, failing = (AsyncMock(has_synced=Mock(return_value=done)) for done in (True, False))
+    proxies, ipvs = {Family.IPV4: synced, Family.IPV6: failing}, AsyncMock()
+    with pytest.raises(NoMoreLooksError):
+        asyncio.run(takeover.Takeover(NFTABLES, Worker(), proxies, nullcontext, ipvs).run(3600))
+    synced.take_over.assert_awaited_once_with(has_leftovers=True)
+    removal.assert_called_once_with([Family.IPV4])
+    other_modes.assert_called_once_with(NFTABLES, [Family.IPV4])
+    assert failing.take_over.call_count == len(ipvs.method_calls) == 0

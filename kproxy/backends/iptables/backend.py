@@ -71,7 +71,7 @@ class IptablesBackend:
             hashing=False,
             affinity=self._has("recent"),
             sctp=self._has("sctp"),
-            turns_in_lists=True,
+            lists=layout.LIST_LIMITS,
             labels=self._has("connlabel"),
         )
 

@@ -11,7 +11,7 @@ from kproxy.backends.iptables import shared_chains
 from kproxy.backends.iptables.saved import BUILT_IN, Chains, Rules, target
 from kproxy.core.net import Address, Cidr, Protocol, format_ip, parse_ip
 from kproxy.core.objects import Key
-from kproxy.core.plan import Frontend, Pool, PortPlan
+from kproxy.core.plan import Frontend, ListLimits, Pool, PortPlan
 
 VERSION = 3
 # Every jump into our chains has it.
@@ -30,6 +30,8 @@ EJECTION_LEASE = f"{PREFIX}EJECTION-LEASE"
 TURNS = f"{PREFIX}TURNS-"
 # The most hits that every kernel can count.
 MAX_HITS = 255
+# The kernel walks all `recent` lists to find one, so their cost is quadratic.
+LIST_LIMITS = ListLimits(per_service=10_000, per_node=1000)
 # kube-proxy's chain that marks a packet for masquerade. Other programs jump to it.
 MARK_MASQ = "KUBE-MARK-MASQ"
 TABLES = ("mangle", "nat", "filter")

@@ -1,0 +1,115 @@
+"""The socket on which the daemon tells the commands how it runs, and what it has applied.
+
+It is an abstract socket, which belongs to the network namespace and needs no shared folder. Anyone
+can take such a name, so the daemon's has a random part, and each side trusts only root or its own
+user. A caller gets one line of `DaemonInfo`. A trusted one then gets the snapshot for any byte.
+"""
+
+import asyncio
+import os
+import re
+import secrets
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from kproxy.config.settings import IptablesFlavor, Mode
+from kproxy.core import snapshot
+from kproxy.core.ejection import EndpointHealth
+from kproxy.core.net import Family
+from kproxy.core.plan import Capabilities
+from kproxy.core.snapshot import Snapshot
+from kproxy.errors import KproxyError
+
+_LISTED = re.compile(rb" @(kproxy(?:-[0-9a-f]+)?)$", re.MULTILINE)
+_ANSWER_SECONDS = 5
+_MAX_INFO_BYTES = 1 << 20
+_CREDENTIALS = struct.Struct("iII")
+
+
+class DaemonInfo(msgspec.Struct, frozen=True):
+    """How the running daemon was started, and what it found."""
+
+    # Without the program's name.
+    argv: tuple[str, ...]
+    directory: str
+    mode: Mode
+    flavor: IptablesFlavor | None
+    capabilities: dict[Family, Capabilities] = {}
+    health: EndpointHealth = EndpointHealth()
+    # Whether it has a snapshot to give, as it does from its first sync on.
+    has_snapshot: bool = False
+
+
+async def serve(describe: Callable[[], DaemonInfo], take_snapshot: Callable[[], Snapshot]) -> None:
+    """Answer callers until cancelled."""
+    loop = asyncio.get_running_loop()
+
+    async def send_snapshot(caller: socket.socket) -> None:
+        with caller, suppress(OSError):
+            if await asyncio.wait_for(loop.sock_recv(caller, 1), _ANSWER_SECONDS):
+                caller.settimeout(_ANSWER_SECONDS)
+                await asyncio.to_thread(_write, caller, take_snapshot())
+
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"\0kproxy-{secrets.token_hex(8)}")
+        listener.setblocking(False)
+        listener.listen()
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                caller, _ = await loop.sock_accept(listener)
+                with suppress(OSError):
+                    # In one go, so that no caller can keep the others waiting.
+                    caller.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MAX_INFO_BYTES)
+                    caller.send(msgspec.json.encode(describe()) + b"\n")
+                if _is_trusted(caller):
+                    tasks.create_task(send_snapshot(caller))
+                else:
+                    caller.close()
+
+
+def running_daemon() -> DaemonInfo | None:
+    """The daemon in this network namespace, if root or this user runs one."""
+    for daemon in _daemons():
+        with suppress(OSError, msgspec.DecodeError), daemon.makefile("rb") as stream:
+            return msgspec.json.decode(stream.readline(_MAX_INFO_BYTES), type=DaemonInfo)
+    return None
+
+
+def applied_snapshot() -> Snapshot:
+    """What the running daemon has applied. Only root and the daemon's own user get it."""
+    try:
+        for daemon in _daemons():
+            with daemon.makefile("rb") as stream:
+                stream.readline(_MAX_INFO_BYTES)
+                daemon.send(b"?")
+                return snapshot.decode(stream)
+    except (OSError, ValueError) as error:
+        raise KproxyError(f"cannot read what kproxy has applied: {error}") from None
+    raise KproxyError("cannot read what kproxy has applied: it has stopped")
+
+
+def _write(caller: socket.socket, taken: Snapshot) -> None:
+    with caller.makefile("wb") as stream:
+        stream.writelines(snapshot.encode(taken))
+
+
+def _daemons() -> Iterator[socket.socket]:
+    """A connection to each trusted listener that has a kproxy's name."""
+    names: set[bytes] = set()
+    with suppress(OSError):
+        names.update(_LISTED.findall(Path("/proc/thread-self/net/unix").read_bytes()))
+    for name in names:
+        with socket.socket(socket.AF_UNIX) as daemon:
+            daemon.settimeout(_ANSWER_SECONDS)
+            if daemon.connect_ex(b"\0" + name) == 0 and _is_trusted(daemon):
+                yield daemon
+
+
+def _is_trusted(peer: socket.socket) -> bool:
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(credentials)[1] in (0, os.geteuid())
