@@ -10,7 +10,8 @@ PACKAGES := conntrack git iproute2 iptables nftables openssl python3-nftables py
 # Workers mostly wait, so two cores are enough.
 PARALLEL := --numprocesses 4 --dist loadgroup
 # The API servers collect garbage less often, which leaves the cores to the tests.
-GO_SETTINGS := GOGC=250
+# Without bytecode, each worker spends seconds on rewriting the same assertions.
+TEST_SETTINGS := GOGC=250 PYTHONDONTWRITEBYTECODE=
 UNPACKED := .cache/packages
 OTHER_NFTS := .cache/nft-bullseye .cache/nft-bookworm .cache/nft-trixie
 KIND_KUBECTL := kubectl --context kind-kproxy
@@ -18,11 +19,14 @@ OPEN_METRICS := sed 's/127\.0\.0\.1/0.0.0.0/'
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command 'make lock' pyproject.toml
 
-.PHONY: test test-kernels demo bench soak lint parity setup packages lock
+.PHONY: test test-long test-kernels demo bench soak lint parity setup packages lock
 .PHONY: image manifests test-packaging e2e kind-up kind-down test-kind
 
 test: lint $(UNPACKED)/prometheus $(OTHER_NFTS) .cache/neighbours
-	$(GO_SETTINGS) $(BIN)/pytest $(PARALLEL) $(PYTEST_FLAGS)
+	$(TEST_SETTINGS) $(BIN)/pytest -m 'not long' $(PARALLEL) $(PYTEST_FLAGS)
+
+test-long: setup $(OTHER_NFTS) .cache/neighbours
+	$(TEST_SETTINGS) $(BIN)/pytest -m long $(PARALLEL) $(PYTEST_FLAGS)
 
 lint: setup
 	$(BIN)/ruff check

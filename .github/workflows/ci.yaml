@@ -19,6 +19,15 @@ jobs:
           fetch-depth: 0
       - run: make test
 
+  long:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - run: make test-long
+
   kernels:
     runs-on: ubuntu-24.04
     timeout-minutes: 20

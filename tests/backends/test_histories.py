@@ -34,7 +34,7 @@ def begin(seed, family, choice):
     return history, modes.open_backends(choice)[family]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_history_ends_in_the_ruleset_of_a_fresh_start(netns, choice, ip_family, seed):
     with netns.entered():
         history, backend = begin(seed, ip_family, choice)
