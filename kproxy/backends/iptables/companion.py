@@ -7,7 +7,7 @@ iptables' nat table. These rules do both for it. Only the health check ports gro
 from collections.abc import Collection
 
 from kproxy.backends import labels
-from kproxy.backends.iptables import host, kernel, layout, shared_chains, skeleton
+from kproxy.backends.iptables import host, kernel, layout, restored, shared_chains, skeleton
 from kproxy.backends.iptables.commits import transaction
 from kproxy.backends.iptables.layout import HOOK_COMMENT
 from kproxy.backends.iptables.programs import Programs
@@ -78,6 +78,8 @@ class Companion:
 
     def remove(self) -> bool:
         """Delete the rules; return whether there were any."""
+        for table in _CHAINS:
+            self._reword(table)
         commits = [
             commit
             for table in _CHAINS
@@ -148,8 +150,13 @@ class Companion:
         chains = (*layout.HOOKS[table], *_CHAINS[table], *_kube_proxys_chains(table))
         return kernel.fingerprint(self._family, self._flavor, table, chains)
 
+    def _reword(self, table: str) -> None:
+        if self._flavor is IptablesFlavor.NFT:
+            self._programs.restore([restored.rewording(self._family, table)])
+
     def _read(self, table: str) -> Chains:
         """Only these chains: the table may hold thousands of kube-proxy's, or of a policy's."""
+        self._reword(table)
         names = (*_CHAINS[table], *_kube_proxys_chains(table))
         return self._programs.read_existing(table, (*layout.HOOKS[table], *names))
 

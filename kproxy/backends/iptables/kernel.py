@@ -109,7 +109,12 @@ def nft_jump_targets(family: Family, table: str, chain: str) -> Iterator[str]:
     """The proxies' chains that the rules of a chain name, in order."""
     name = netlink.string(nf_tables.RULE_CHAIN, chain)
     for rule in _nft_dump(nf_tables.GET_RULE, family, table, name):
-        yield from map(bytes.decode, _PROXY_CHAIN.findall(rule))
+        yield from proxy_chains_in(rule)
+
+
+def proxy_chains_in(rule: bytes) -> Iterator[str]:
+    """The proxies' chains that an encoded rule names."""
+    return map(bytes.decode, _PROXY_CHAIN.findall(rule))
 
 
 def policy_drops(family: Family, flavor: IptablesFlavor, chain: str) -> bool:

@@ -24,7 +24,7 @@ _COMMIT_LINES = 4000
 _ROOTLESS_COMMIT_LINES = 200
 _EVERY_USER = ["0", "0", "4294967295"]
 # What iptables says of a table or a chain that has a rule which only nft can read.
-_UNREADABLE = "is incompatible"
+_UNREADABLE = re.compile("is incompatible|Parsing nftables rule failed")
 # nft allows any text in a chain's name, and iptables-restore would take some for commands.
 _PLAIN_NAME = re.compile(r"\w[\w.-]{0,27}", re.ASCII)
 _LINE_NUMBER = re.compile(r"\bline:? (\d{1,9})\b")
@@ -98,7 +98,7 @@ class Programs:
         try:
             return saved.parse(self._run("", "-t", table, "-S", *["-v"] * counters).split("\n"))
         except SyncError as error:
-            if _UNREADABLE not in str(error):
+            if not _UNREADABLE.search(str(error)):
                 raise
         names = filter(_PLAIN_NAME.fullmatch, kernel.nft_chains(self._family, table))
         return self.read_chains(table, names)
@@ -112,20 +112,24 @@ class Programs:
         """Read only these chains. Raises `RestoreError` if one is missing.
 
         Another program may have given a chain a rule that only nft can read. Such a chain is left
-        out. If it is a built-in one, it is given with just the proxies' jumps that it has.
+        out. If it is a built-in one, it is given with just the proxies' jumps that it has, and if
+        it is ours, as empty.
         """
         if not (names := list(names)):
             return {}
         try:
             listed = self._restore([f"*{table}", *(f"-S {name}" for name in names), "COMMIT"])
         except RestoreError as error:
-            if _UNREADABLE not in str(error):
+            if not _UNREADABLE.search(str(error)):
                 raise
         else:
             return saved.parse(listed.split("\n"))
         if middle := len(names) // 2:
             return self.read_chains(table, names[:middle]) | self.read_chains(table, names[middle:])
-        return {name: tuple(self._jumps_in(table, name)) for name in names if name in BUILT_IN}
+        [name] = names
+        if name in BUILT_IN:
+            return {name: tuple(self._jumps_in(table, name))}
+        return {name: ()} if layout.is_ours(name) else {}
 
     @contextmanager
     def save(self, table: str) -> Iterator[Iterable[str]]:
