@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from http import HTTPStatus
 from typing import Any, NamedTuple
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 from prometheus_client import CollectorRegistry
 
@@ -183,14 +183,7 @@ class Client:
             ("Content-Type", JSON.media_type if call.body else ""),
             ("User-Agent", f"kproxy/{__version__}"),
             ("Authorization", authorization),
-            ("Impersonate-User", self._user.as_user),
-            ("Impersonate-Uid", self._user.as_uid),
-            *(("Impersonate-Group", group) for group in self._user.as_groups),
-            *(
-                (f"Impersonate-Extra-{quote(key, safe='')}", value)
-                for key, values in self._user.as_user_extra.items()
-                for value in values
-            ),
+            *self._user.impersonation(),
         ]
         return [(name, value) for name, value in headers if value]
 

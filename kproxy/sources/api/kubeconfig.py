@@ -4,6 +4,7 @@ import logging
 import os
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
+from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct, field
@@ -81,6 +82,19 @@ class User(Struct, rename="kebab"):
     as_user_extra: dict[str, list[Line]] = {}
     # Not a field of the file: the kubeconfig in which an auth-provider saves its tokens.
     origin: str = ""
+
+    def impersonation(self) -> list[tuple[str, str]]:
+        """The headers that ask to act as another user. One with an empty value is not sent."""
+        return [
+            ("Impersonate-User", self.as_user),
+            ("Impersonate-Uid", self.as_uid),
+            *(("Impersonate-Group", group) for group in self.as_groups),
+            *(
+                (f"Impersonate-Extra-{quote(key, safe='')}", value)
+                for key, values in self.as_user_extra.items()
+                for value in values
+            ),
+        ]
 
 
 class _Context(Struct):

@@ -18,9 +18,12 @@ class Tls(NamedTuple):
 
     def check(self) -> None:
         """Raise `ApiError` now for what would otherwise fail every connection."""
+        self.load_into(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+
+    def load_into(self, context: ssl.SSLContext) -> None:
         try:
             if self.verify and self.authority:
-                _load(self.authority)
+                context.load_verify_locations(cadata=self.authority.decode("ascii", "ignore"))
         except (ssl.SSLError, ValueError):
             raise ApiError(
                 "the certificate authority is not a PEM certificate; correct the kubeconfig"
@@ -32,7 +35,6 @@ class Tls(NamedTuple):
                 file.write(self.certificate + b"\n" + self.key + b"\n")
                 file.seek(0)
                 # Without a password, OpenSSL would ask the terminal for an encrypted key's.
-                context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
                 context.load_cert_chain(f"/dev/fd/{file.fileno()}", password="")
         except ssl.SSLError:
             raise ApiError(
@@ -48,13 +50,8 @@ class Tls(NamedTuple):
         """
         if not (self.verify and self.authority):
             return [b""]
-        context, by_name = _load(self.authority), defaultdict(list)
+        context, by_name = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), defaultdict(list)
+        Tls(self.authority).load_into(context)
         for fields, der in zip(context.get_ca_certs(), context.get_ca_certs(True), strict=True):
             by_name[fields["subject"]].append(ssl.DER_cert_to_PEM_cert(der).encode())
         return [self.authority, *(pem for pems in by_name.values() if pems[1:] for pem in pems)]
-
-
-def _load(authority: bytes) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
-    return context
