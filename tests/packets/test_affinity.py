@@ -120,6 +120,17 @@ def test_a_lower_timeout_keeps_the_clients_that_it_covers(cluster):
     assert choices(cluster, web) == first
 
 
+@pytest.mark.only_in_mode("nftables")
+def test_a_forwarded_packet_keeps_the_priority_that_a_neighbour_gave_it(cluster, family):
+    web, node = cluster.service("a2", **STICKY), cluster.network.node_a
+    syn, hook = "tcp flags == syn", "type filter hook prerouting priority"
+    before = f"chain before {{ {hook} -150; {syn} meta priority set 1:2 accept; }}"
+    after = f"chain after {{ {hook} -98; {syn} meta priority != 1:2 drop; }}"
+    node.run("nft", "-f", "-", input=f"table inet classes {{\n{before}\n{after}\n}}\n")
+    cluster.defer(node.run, "nft", "delete table inet classes")
+    cluster.expect(["pod", "outside"], web.cluster_ip, {"a2"})
+
+
 def test_affinity_survives_a_restart(cluster):
     web = cluster.service("a1", "a2", "b1", ports=PORTS, families=list(Family), **STICKY)
     first = choices(cluster, web)
