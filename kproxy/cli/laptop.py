@@ -1,9 +1,8 @@
-"""A command away from any node: it finds the cluster as kubectl does, and the proxy's settings."""
+"""Finds a command's cluster and namespace as kubectl does, and the proxy's settings there."""
 
 import os
 import tempfile
 from contextlib import suppress
-from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from kproxy.core.proxy_config import DetectLocalMode
 from kproxy.errors import KproxyError
 
 KUBECONFIG = "clientConnection.kubeconfig"
-# In kube-system, with their keys: kproxy's own, kubeadm's and EKS's.
+# The ConfigMaps in kube-system that may hold the config file, and its key: ours, kubeadm's, EKS's.
 _CONFIG_MAPS = {"kproxy": "config.conf", "kube-proxy": "config.conf", "kube-proxy-config": "config"}
 
 
@@ -25,12 +24,12 @@ class ClusterConfig(NamedTuple):
 
     name: str
     text: str
-    # kubeadm's, which kproxy's own DaemonSet uses where the file has no clusterCIDR.
+    # kubeadm's pod network, which kproxy's DaemonSet uses if the file has no clusterCIDR.
     pod_network: str
 
 
 def connection(flags: Values, base: ClientConnection | None = None) -> ClientConnection:
-    """What the user names wins over `base`. ~/.kube/config comes last but for a pod's account."""
+    """Choose a kubeconfig: the flags', `base`'s, $KUBECONFIG, ~/.kube/config, or else none."""
     found = base or ClientConnection(master=flags["--master"])
     if flags[KUBECONFIG] or flags["--context"]:
         found = replace(found, kubeconfig=flags[KUBECONFIG], master=flags["--master"])
@@ -41,7 +40,7 @@ def connection(flags: Values, base: ClientConnection | None = None) -> ClientCon
 
 
 def namespace(flags: Values, connection: ClientConnection | None) -> str:
-    """That of -n, or else of the context, if a cluster is in use."""
+    """The namespace of -n, or else that of the kubeconfig's context if a cluster is in use."""
     name: str = flags["--namespace"]
     if connection and not name:
         from kproxy.sources.api import kubeconfig
@@ -52,23 +51,13 @@ def namespace(flags: Values, connection: ClientConnection | None) -> str:
 
 
 async def read_cluster_config(connection: ClientConnection) -> ClusterConfig | None:
-    """None if there is none that this user may read."""
-    # These imports take longer than most files do to read.
+    """The first of the proxy's ConfigMaps that this user may read, if there is one."""
+    # A command that reads only files must not pay for these imports.
+    from kproxy.cli import core_api
     from kproxy.cli.discovery import pod_subnet
-    from kproxy.sources.api.client import connect
-    from kproxy.sources.api.errors import ApiError
 
-    async with connect(connection) as client:
-
-        async def read(name: str, key: str) -> str:
-            try:
-                found = await client.get(f"/api/v1/namespaces/kube-system/configmaps/{name}")
-            except ApiError as error:
-                if error.status in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
-                    return ""
-                raise
-            return str(found.get("data", {}).get(key, ""))
-
+    async with core_api.connect(connection, "kube-system") as api:
+        read = api.config_map_entry
         for name, key in _CONFIG_MAPS.items():
             if text := await read(name, key):
                 kubeadm = name == "kproxy" and await read("kubeadm-config", "ClusterConfiguration")
@@ -77,7 +66,7 @@ async def read_cluster_config(connection: ClientConnection) -> ClusterConfig | N
 
 
 def settings_from(config: ClusterConfig, flags: Values) -> tuple[Settings, list[str]]:
-    """The settings, and warnings about the file. Unlike beside --config, the user's flags win."""
+    """The settings, and warnings about the file. The user's flags win, unlike with --config."""
     name = f"ConfigMap kube-system/{config.name}"
     merged = Values(option._replace(beats_file=True) for option in flags.options.values())
     with tempfile.TemporaryDirectory() as folder:

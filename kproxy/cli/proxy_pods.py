@@ -7,17 +7,20 @@ from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import Any, TypeAlias
 
-from kproxy.cli.kubectl import TIME_LIMIT_SECONDS, Kubectl
+from kproxy.cli.core_api import CoreApi
 
 Pod: TypeAlias = dict[str, Any]
 
+# The longest that a command on a node may take, with the pull of its image.
+TIME_LIMIT_SECONDS = 300
+
 KPROXY = ("app.kubernetes.io/name=kproxy",)
-# The second is for static pods, and AKS. Either may be kproxy's image under kube-proxy's name.
+# Static pods and AKS have the second label. Either kind of pod may run kproxy's image.
 KUBE_PROXY = ("k8s-app=kube-proxy", "component=kube-proxy")
 
 _PROGRAMS = ("kube-proxy", "kproxy")
 _SHELL_OPERATOR = re.compile(r"\d*[<>|&;]")
-# What decides what kube-proxy can see and do. Ports, probes and init containers stay behind.
+# These fields decide what kube-proxy can see and do. Ports and probes are left out.
 _POD_FIELDS = (
     "nodeName",
     "hostNetwork",
@@ -33,13 +36,13 @@ _POD_FIELDS = (
 _CONTAINER_FIELDS = ("env", "envFrom", "securityContext", "volumeMounts", "workingDir")
 
 
-def by_node(kubectl: Kubectl, selectors: tuple[str, ...], node: str) -> dict[str, Pod]:
+async def by_node(api: CoreApi, selectors: tuple[str, ...], node: str) -> dict[str, Pod]:
     """Each node's running proxy, or only `node`'s. An earlier selector wins."""
     fields = "status.phase=Running" + (f",spec.nodeName={node}" if node else "")
     return {
         pod["spec"]["nodeName"]: pod
         for selector in reversed(selectors)
-        for pod in kubectl.items("pods", f"--selector={selector}", f"--field-selector={fields}")
+        for pod in await api.pods(selector, fields)
     }
 
 
@@ -49,7 +52,7 @@ def container(pod: Pod) -> dict[str, Any]:
 
 
 def preflight_pod(pod: Pod, image: str) -> Pod:
-    """kube-proxy's pod once more, with kproxy's image, and no label for a DaemonSet to adopt."""
+    """A copy of kube-proxy's pod with kproxy's image. With no labels, no DaemonSet adopts it."""
     metadata, theirs = pod["metadata"], container(pod)
     ours = {name: theirs[name] for name in _CONTAINER_FIELDS if name in theirs}
     command = ["kproxy", "preflight", "--output=json", *_flags(theirs)]
@@ -73,7 +76,7 @@ def preflight_pod(pod: Pod, image: str) -> Pod:
 
 
 def _flags(container: dict[str, Any]) -> list[str]:
-    """kube-proxy's own, behind any shell or log runner that starts it."""
+    """kube-proxy's flags, without any shell or log runner that starts it."""
     words = [*container.get("command", ()), *container.get("args", ())]
     if "-c" in words[:-1]:
         words = shlex.split(words[words.index("-c") + 1].replace("\\\n", ""))

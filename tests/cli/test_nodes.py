@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kproxy.cli import proxy_pods
-from kproxy.cli.kubectl import Kubectl
+from kproxy.cli.core_api import CoreApi
 from kproxy.cli.main import kubectl_plugin, main
 
 NODES = [f"node-{number}" for number in range(1, 13)]
@@ -24,7 +24,7 @@ def report(*findings):
 
 
 @pytest.fixture
-def outputs(monkeypatch):
+def outputs(monkeypatch, tmp_path):
     """What doctor prints on each node. One that has no entry has no pod."""
     printed = {
         node: report(
@@ -35,11 +35,19 @@ def outputs(monkeypatch):
         for number, node in enumerate(NODES, 80)
     }
 
-    def items(_, kind, *selectors):
-        return [pod(node) for node in (NODES if kind == "nodes" else printed)]
+    async def node_names(*_):
+        return NODES
 
-    monkeypatch.setattr(Kubectl, "items", items)
-    monkeypatch.setattr(Kubectl, "exec", lambda _, name, *rest: f"note: x\n{printed[name]}\nend")
+    async def pods(*_):
+        return list(map(pod, printed))
+
+    async def exec(_, name, *rest):
+        return f"note: x\n{printed[name]}\nend"
+
+    for method in (node_names, pods, exec):
+        monkeypatch.setattr(CoreApi, method.__name__, method)
+    (tmp_path / "config").write_text("clusters: [{cluster: {server: 'http://127.0.0.1:1'}}]")
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
     return printed
 
 
@@ -71,13 +79,13 @@ def test_a_node_that_cannot_be_asked_fails_and_hides_no_other(outputs, capsys):
     [
         (["doctor", "--node=a", "--all-nodes"], "either --node or --all-nodes"),
         (["preflight", "--node=a", "--masquerade-all"], "--masquerade-all cannot be given"),
-        (["doctor", "--all-nodes"], "cannot run kubectl"),
+        (["doctor", "--all-nodes"], "cannot read kubeconfig"),
         (["--proxy-mode=iptables"], "Usage: kubectl kproxy COMMAND"),
         (["-n", "doctor"], "Usage: kubectl kproxy COMMAND"),
     ],
 )
-def test_what_cannot_work_is_refused(argv, message, capsys, monkeypatch):
-    monkeypatch.setenv("PATH", "")
+def test_what_cannot_work_is_refused(argv, message, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "missing"))
     assert kubectl_plugin(argv) == 2
     assert message in capsys.readouterr().err
 

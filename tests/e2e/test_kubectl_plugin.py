@@ -28,7 +28,7 @@ def kube_proxy(cluster):
 
 
 @pytest.fixture(scope="module")
-def laptop(cluster, tmp_path_factory):
+def plugin(cluster, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     (home / ".kube").mkdir()
     (home / ".kube/config").write_text(cluster.kubectl("config", "view", "--raw"))
@@ -46,26 +46,26 @@ def laptop(cluster, tmp_path_factory):
     return run
 
 
-def test_explain_takes_kube_proxys_settings_from_the_cluster(laptop):
-    done = laptop("-n", "default", "explain", "kubernetes", "--hostname-override=node-b")
+def test_explain_takes_kube_proxys_settings_from_the_cluster(plugin):
+    done = plugin("-n", "default", "explain", "kubernetes", "--hostname-override=node-b")
     assert "from pod: forwarded to Cluster endpoints, client address kept" in done.stdout
     assert "from node, outside: forwarded to Cluster endpoints, masqueraded" in done.stdout
     assert "ConfigMap kube-system/kube-proxy" in done.stdout
 
 
-def test_preflight_runs_on_every_node_and_leaves_no_pod(cluster, laptop):
-    done = laptop("preflight", "--all-nodes")
+def test_preflight_runs_on_every_node_and_leaves_no_pod(cluster, plugin):
+    done = plugin("preflight", "--all-nodes")
     assert done.returncode == 0
     assert done.stdout.startswith("2 nodes agree: node-a, node-b\n")
 
-    missing = laptop("preflight", "--node=node-b", "--image=Not an image")
+    missing = plugin("preflight", "--node=node-b", "--image=Not an image")
     assert missing.returncode == 2
     assert "name kproxy's image with --image" in missing.stderr
     pods = ["get", "pods", "-n", "kube-system", "--output=name"]
     cluster.until(lambda: "preflight" not in cluster.kubectl(*pods), "the pods to be deleted")
 
 
-def test_doctor_tells_the_canary_from_the_node_on_kube_proxy(cluster, laptop):
+def test_doctor_tells_the_canary_from_the_node_on_kube_proxy(cluster, plugin):
     def kubectl(*arguments):
         cluster.kubectl("--namespace=kube-system", *arguments)
 
@@ -75,7 +75,7 @@ def test_doctor_tells_the_canary_from_the_node_on_kube_proxy(cluster, laptop):
     kubectl("delete", "pod", *canary, f"--timeout={DEADLINE}s")
     nodes.await_rules(cluster, {"kube-proxy"}, {"kproxy"})
 
-    done = laptop("doctor", "kubernetes", "--all-nodes", "-ojson")
+    done = plugin("doctor", "kubernetes", "--all-nodes", "-ojson")
     report = json.loads(done.stdout)
     assert (done.returncode, len(report["groups"])) == (1, 2)
     assert "not running on this node" in report["nodes"]["node-a"]["findings"][0]["cause"]
