@@ -14,7 +14,8 @@ Pod: TypeAlias = dict[str, Any]
 # The longest that a command on a node may take, with the pull of its image.
 TIME_LIMIT_SECONDS = 300
 
-KPROXY = ("app.kubernetes.io/name=kproxy",)
+# The second label finds the pods of a Helm release that has another name.
+KPROXY = ("app.kubernetes.io/name=kproxy", "k8s-app=kproxy")
 # Static pods and AKS have the second label. Either kind of pod may run kproxy's image.
 KUBE_PROXY = ("k8s-app=kube-proxy", "component=kube-proxy")
 
