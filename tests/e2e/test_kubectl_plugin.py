@@ -1,7 +1,6 @@
 """`kubectl kproxy`, with nothing but ~/.kube/config, while the nodes move over from kube-proxy."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -32,13 +31,12 @@ def plugin(cluster, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     (home / ".kube").mkdir()
     (home / ".kube/config").write_text(cluster.kubectl("config", "view", "--raw"))
-    # Neither nft nor iptables is on it.
-    folders = (binaries.find("kubectl").parent, Path(sys.executable).parent)
-    env = {"HOME": str(home), "PATH": os.pathsep.join(map(str, folders))}
+    # This PATH has no nft or iptables, and no kubectl for a refused WebSocket to fall back on.
+    env = {"HOME": str(home), "PATH": str(Path(sys.executable).parent)}
 
     def run(*arguments):
         with cluster.outside.entered():
-            command = ["kubectl", "kproxy", *arguments]
+            command = [binaries.find("kubectl"), "kproxy", *arguments]
             done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
         print(done.stdout, done.stderr)
         return done
