@@ -16,7 +16,15 @@ import pytest
 
 from hack.testbed import SetupError
 
-FOLDERS = ("tests/kernels", "tests/packets", "tests/faults", "tests/host", "tests/backends")
+FOLDERS = (
+    "tests/kernels",
+    "tests/packets",
+    "tests/faults",
+    "tests/host",
+    "tests/netfilter",
+    "tests/kube_proxy",
+    "tests/backends",
+)
 
 _FIRST_START = "test_the_first_start_after_a_boot_"
 # Each back end once. The legacy flavour has the same matches and targets as the nft-backed one.
@@ -49,7 +57,7 @@ USUAL = (
     *SHORT,
     rf"{_FIRST_START}.*\[configured-iptables-nft\]",
     "^tests/kernels/(?!test_fresh_boot|test_sctp)",
-    "^tests/host/test_conntrack(?!.*damaged_entries)",
+    "^tests/netfilter/test_conntrack(?!.*damaged_entries)",
     *(scenario + _BOTH_MODES for scenario in _SCENARIOS),
     # The order of NAT, and what conntrack calls invalid, have changed between kernels.
     r"test_neighbours.*\[unset-.*iptables-nft",
@@ -58,7 +66,8 @@ USUAL = (
 )
 
 ALL = (
-    "^tests/(kernels|packets|host|backends)/(?!test_real_neighbours|test_other_nft_versions)",
+    "^tests/(kernels|packets|host|netfilter|kube_proxy|backends)/"
+    "(?!test_real_neighbours|test_other_nft_versions)",
     "^tests/faults/test_(coexistence|restarts|takeover|tampering)",
 )
 

@@ -8,16 +8,18 @@ import logging
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 
-from kproxy.backends import kube_proxy, kube_proxy_pins
-from kproxy.backends.base import SyncError
+from kproxy import kube_proxy
+from kproxy.backends.base import TABLE
 from kproxy.backends.iptables import affinity as iptables
 from kproxy.backends.nftables import affinity as nftables
-from kproxy.backends.nftables.kernel import TableLink
-from kproxy.backends.nftables.layout import STAND_IN, TABLE, layout_of
-from kproxy.backends.pins import Pin, Pins, Reader, StickyPort, sticky_ports
+from kproxy.backends.nftables.layout import STAND_IN, layout_of
 from kproxy.core.net import Family
+from kproxy.core.pins import Pin, Pins, Reader, StickyPort, sticky_ports
 from kproxy.core.plan import ServicePlan
-from kproxy.host import nf_tables, recent
+from kproxy.kube_proxy import pins as kube_proxy_pins
+from kproxy.netfilter import nf_tables, recent
+from kproxy.netfilter.errors import SyncError
+from kproxy.netfilter.nft.link import TableLink
 
 log = logging.getLogger(__name__)
 

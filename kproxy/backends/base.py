@@ -3,29 +3,19 @@
 import enum
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
+from kproxy.core.applied import Applied
 from kproxy.core.least_connections import CatchUp
 from kproxy.core.net import Address
 from kproxy.core.objects import Key
 from kproxy.core.plan import Capabilities, Change, Frontend, NodePlan, ServicePlan
-from kproxy.errors import KproxyError
+
+# The name of nftables mode's table.
+TABLE = "kproxy"
 
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9/.-]")
-
-
-class UnsupportedError(KproxyError):
-    """This kernel or this installation cannot run the back end for the family."""
-
-
-class SyncError(KproxyError):
-    """The kernel refused a change. The rules from before still serve."""
-
-    def __init__(self, message: str, service: Key | None = None) -> None:
-        super().__init__(message)
-        # The Service whose rules were refused, if one can be named. A partial sync that names one
-        # has left the rules as they were, and may be followed by another.
-        self.service = service
 
 
 class CounterKind(enum.IntEnum):
@@ -138,3 +128,24 @@ class Renderer(Protocol):
 
     def listing(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> Listing:
         """What `Backend.read` returns once these plans are synced."""
+
+
+class SupportingRules:
+    """Rules that stand beside the Services' own, and that the reconciler keeps in place too.
+
+    Its methods run on the `Worker`. They log their own failures, which never fail a sync.
+    """
+
+    def prepare(self, node: NodePlan) -> None:
+        """Called before the first sync."""
+
+    def update(self, applied: Applied, *, thoroughly: bool) -> bool:
+        """Called after each sync, and twice a second. Returns whether it repaired some damage."""
+        return False
+
+    def taking_over(self, applied: Applied) -> AbstractContextManager[None]:
+        """Encloses the step in which kube-proxy's rules stop serving."""
+        return nullcontext()
+
+    def close(self) -> None:
+        """Called at exit, once the worker has stopped."""

@@ -7,12 +7,13 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from kproxy.backends.base import Backend, Renderer, UnsupportedError
+from kproxy.backends.base import Backend, Renderer
 from kproxy.config.settings import IptablesFlavor, Mode, Settings
 from kproxy.core.net import Family
 from kproxy.core.node import NodeInfo, plan_node
 from kproxy.core.plan import Capabilities
 from kproxy.errors import KproxyError
+from kproxy.netfilter.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -65,7 +66,7 @@ def choose(settings: Settings) -> Choice:
 
 def _require_gate(capabilities: Capabilities, family: Family, settings: Settings) -> None:
     """Where iptables works, nftables mode needs labels to take kube-proxy's place in it."""
-    from kproxy.backends.iptables import kernel
+    from kproxy.netfilter.iptables import kernel
 
     flavor, _ = iptables_flavor(settings)
     if capabilities.labels and kernel.has_extension(family, flavor, "connlabel"):
@@ -79,7 +80,7 @@ def _require_gate(capabilities: Capabilities, family: Family, settings: Settings
 
 def iptables_flavor(settings: Settings) -> tuple[IptablesFlavor, str]:
     """The flavour that this node uses, and how that is known."""
-    from kproxy.backends.iptables import host
+    from kproxy.netfilter.iptables import host
 
     if settings.iptables_flavor:
         return settings.iptables_flavor, "as configured"
@@ -88,7 +89,7 @@ def iptables_flavor(settings: Settings) -> tuple[IptablesFlavor, str]:
 
 def load_modules(settings: Settings) -> None:
     """Load what the kernel would not load for a daemon that has only NET_ADMIN."""
-    from kproxy.backends.iptables import kernel
+    from kproxy.netfilter.iptables import kernel
 
     if settings.mode is not Mode.NFTABLES and iptables_flavor(settings)[0] is IptablesFlavor.LEGACY:
         for family in Family:

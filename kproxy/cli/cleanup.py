@@ -3,8 +3,8 @@
 import logging
 import time
 
-from kproxy.backends import ipvs, kube_proxy, modes
-from kproxy.backends.iptables import host
+from kproxy import kube_proxy
+from kproxy.backends import modes
 from kproxy.config.settings import Settings
 from kproxy.core.net import Family
 from kproxy.daemon import lock as node_lock
@@ -12,6 +12,8 @@ from kproxy.daemon.introspection import running_daemon
 from kproxy.endpoint_health import observer
 from kproxy.errors import KproxyError
 from kproxy.host import privileges, sysctls
+from kproxy.kube_proxy import ipvs
+from kproxy.netfilter.iptables import host
 
 log = logging.getLogger(__name__)
 

@@ -18,6 +18,7 @@ from kproxy.config.values import Values
 from kproxy.core.cluster import Batch
 from kproxy.core.net import Family
 from kproxy.core.objects import Kind
+from kproxy.core.pacing import Pacer
 from kproxy.core.planner import Planner
 from kproxy.core.proxy_config import ProxyConfig
 from kproxy.daemon.introspection import running_daemon
@@ -26,7 +27,6 @@ from kproxy.diagnosis.comparison import Difference, Planned, Side, compare, comp
 from kproxy.errors import KproxyError
 from kproxy.sources.feed import Feed
 from kproxy.sources.opening import open_source
-from kproxy.sync.pacing import Pacer
 
 log = logging.getLogger(__name__)
 

@@ -80,16 +80,11 @@ def _prepare_host(settings: Settings) -> None:
 def _enable_route_localnet(settings: Settings) -> None:
     """Guard it first: the daemon's own guard comes with its first sync, which may never happen."""
     from kproxy.backends import modes
-    from kproxy.backends.iptables import localnet as iptables
-    from kproxy.backends.nftables import localnet as nftables
+    from kproxy.netfilter import localnet
 
     try:
-        try:
-            iptables.ensure_guard(modes.iptables_flavor(settings)[0])
-        except (KproxyError, OSError) as error:
-            log.info("guarding route_localnet with nftables, as iptables cannot: %s", error)
-            nftables.ensure_guard()
-    except KproxyError as error:
+        localnet.ensure_guard(modes.iptables_flavor(settings)[0])
+    except (KproxyError, OSError) as error:
         log.warning("not setting route_localnet, as no rule guards it: %s", error)
     else:
         sysctls.enable_route_localnet()

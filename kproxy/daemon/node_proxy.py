@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from kproxy.backends.base import Backend
-from kproxy.backends.modes import Choice
+from kproxy.backends.modes import Choice, remove_all_but
 from kproxy.backends.unavailable import UnavailableBackend
 from kproxy.config.settings import EndpointHealthMode, Mode, Settings
 from kproxy.core.ejection import EndpointHealth
@@ -16,6 +17,8 @@ from kproxy.daemon import memory
 from kproxy.daemon.proxier import Proxier
 from kproxy.endpoint_health import observer
 from kproxy.host.addresses import watch_addresses
+from kproxy.kube_proxy.ipvs_drain import IpvsDrain
+from kproxy.kube_proxy.takeover import Takeover
 from kproxy.metrics.daemon import Metrics
 from kproxy.metrics.traffic import ServiceTraffic
 from kproxy.serving.health import Health, Thread
@@ -24,9 +27,7 @@ from kproxy.serving.own_loop import EventLoopWatch, on_own_loop
 from kproxy.serving.status import StatusPages
 from kproxy.sources.api.events import EventRecorder
 from kproxy.sources.feed import Feed
-from kproxy.sync.ipvs_drain import IpvsDrain
-from kproxy.sync.takeover import Takeover
-from kproxy.sync.worker import Worker
+from kproxy.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +150,8 @@ class NodeProxy:
         for proxier in self._proxiers.values():
             await proxier.loop.first_attempt.wait()
         ipvs = IpvsDrain(self._worker, self._settings.ipvs.exclude_cidrs, self._node_ips)
+        other_modes = partial(remove_all_but, self._choice)
         takeover = Takeover(
-            self._choice, self._worker, self._proxiers, metrics_server.released, ipvs
+            other_modes, self._worker, self._proxiers, metrics_server.released, ipvs
         )
         await takeover.run(self._settings.sync_period)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
-from kproxy.backends import kube_proxy
-from kproxy.backends.base import Backend
+from kproxy import kube_proxy
+from kproxy.backends.base import Backend, SupportingRules
+from kproxy.backends.coexistence import Coexistence
 from kproxy.config.settings import EndpointHealthMode, Settings
 from kproxy.core.applied import Synced
 from kproxy.core.cluster import ClusterTracker
@@ -23,12 +24,11 @@ from kproxy.metrics.traffic import ServiceTraffic
 from kproxy.serving.health_checks import HealthCheckPorts
 from kproxy.serving.localhost_relay import LocalhostRelay
 from kproxy.sources.api.events import EventRecorder
-from kproxy.sync.coexistence import Coexistence
 from kproxy.sync.connection_counter import ConnectionCounter
 from kproxy.sync.conntrack_cleaner import ConntrackCleaner
-from kproxy.sync.reconciler import Reconciler, SupportingRules
+from kproxy.sync.reconciler import Reconciler
 from kproxy.sync.sync_loop import SyncLoop
-from kproxy.sync.worker import Worker
+from kproxy.worker import Worker
 
 log = logging.getLogger(__name__)
 

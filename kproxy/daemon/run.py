@@ -16,7 +16,7 @@ from prometheus_client import CollectorRegistry
 
 from kproxy import __version__
 from kproxy.backends import modes
-from kproxy.backends.base import Backend, UnsupportedError
+from kproxy.backends.base import Backend
 from kproxy.backends.unavailable import UnavailableBackend
 from kproxy.config.settings import Settings
 from kproxy.core.net import Family
@@ -27,9 +27,10 @@ from kproxy.daemon.node_proxy import NodeProxy
 from kproxy.errors import KproxyError
 from kproxy.host import privileges, sysctls
 from kproxy.metrics.daemon import Metrics
+from kproxy.netfilter.errors import UnsupportedError
 from kproxy.sources.feed import Feed
 from kproxy.sources.opening import open_source
-from kproxy.sync.worker import Worker
+from kproxy.worker import Worker
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from msgspec import Struct
 from kproxy.core.net import Address, format_ip
 from kproxy.core.plan import FrontendPlan
 from kproxy.diagnosis.view import PortView, View
-from kproxy.host import conntrack
 from kproxy.host.sysctls import conntrack_usage
+from kproxy.netfilter import conntrack
 
 BUSIEST = 5
 

@@ -1,11 +1,11 @@
 """This node's kernel against the plan."""
 
 from kproxy.backends import modes
-from kproxy.backends.base import UnsupportedError
 from kproxy.config.settings import Settings
 from kproxy.core.net import Family
 from kproxy.diagnosis.comparison import Difference, Planned, Side, compare
 from kproxy.diagnosis.view import View
+from kproxy.netfilter.errors import UnsupportedError
 
 
 def drift(view: View, choice: modes.Choice, settings: Settings) -> list[Difference]:

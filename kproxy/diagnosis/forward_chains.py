@@ -8,11 +8,12 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from kproxy.backends.base import UnsupportedError
-from kproxy.backends.nftables.library import Library
 from kproxy.core.net import Family
 from kproxy.diagnosis.tracing import rules
-from kproxy.host import netlink, nf_tables
+from kproxy.host import netlink
+from kproxy.netfilter import nf_tables
+from kproxy.netfilter.errors import UnsupportedError
+from kproxy.netfilter.nft.library import Library
 
 _DORMANT = 1
 _FORWARD_HOOK, _POLICY_DROP = (2).to_bytes(4), bytes(4)

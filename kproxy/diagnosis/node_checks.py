@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kproxy.backends import ipvs, kube_proxy, modes
-from kproxy.backends.iptables import host
+from kproxy import kube_proxy
+from kproxy.backends import modes
 from kproxy.backends.modes import Choice
 from kproxy.config.settings import IptablesFlavor, Mode, Settings
 from kproxy.core.net import Family
@@ -16,6 +16,8 @@ from kproxy.diagnosis.view import View
 from kproxy.errors import KproxyError
 from kproxy.host.addresses import bridge_ips
 from kproxy.host.sysctls import conntrack_usage, read_sysctl
+from kproxy.kube_proxy import ipvs
+from kproxy.netfilter.iptables import host
 
 _FORWARDING = {Family.IPV4: "net/ipv4/ip_forward", Family.IPV6: "net/ipv6/conf/all/forwarding"}
 _BRIDGE_FILTER = {

@@ -4,20 +4,21 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
-from kproxy.backends import kube_proxy, modes
-from kproxy.backends.iptables import host, kernel, saved
-from kproxy.backends.iptables.programs import Programs
+from kproxy import kube_proxy
+from kproxy.backends import modes
 from kproxy.backends.modes import Choice
 from kproxy.config.settings import IptablesFlavor, Settings
 from kproxy.core.net import Family
 from kproxy.core.plan import Forward, FrontendKind
+from kproxy.diagnosis import kube_proxy_comparison as comparison
 from kproxy.diagnosis import words
 from kproxy.diagnosis.findings import Disagreement, Finding, Status
-from kproxy.diagnosis.kube_proxy import comparison
-from kproxy.diagnosis.kube_proxy.comparison import IPVS, NFTABLES, LiveRules
+from kproxy.diagnosis.kube_proxy_comparison import IPVS, NFTABLES, LiveRules
 from kproxy.diagnosis.view import View
 from kproxy.errors import KproxyError
-from kproxy.host import nf_tables
+from kproxy.netfilter import nf_tables
+from kproxy.netfilter.iptables import host, kernel, saved
+from kproxy.netfilter.iptables.programs import Programs
 
 # Twice kube-proxy's usual minSyncPeriod.
 SETTLE_SECONDS = 2.0

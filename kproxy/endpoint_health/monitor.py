@@ -21,7 +21,7 @@ from kproxy.endpoint_health import prober
 from kproxy.endpoint_health.observer import MAX_WAITING, Observer, Waiting
 from kproxy.endpoint_health.report import Report
 from kproxy.errors import KproxyError
-from kproxy.sync.worker import Worker
+from kproxy.worker import Worker
 
 log = logging.getLogger(__name__)
 

@@ -11,17 +11,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from kproxy.backends.nftables.declare import Wanted, declare
-from kproxy.backends.nftables.kernel import Lifetime, TableLink
-from kproxy.backends.nftables.layout import NUMBER, Chain, Field, Set, layout_of
-from kproxy.backends.nftables.library import Library
+from kproxy.backends.base import SupportingRules
 from kproxy.core import ejection
 from kproxy.core.applied import Applied
 from kproxy.core.ejection import EndpointHealth, Silence
 from kproxy.core.net import Address, Family, format_ip
 from kproxy.errors import KproxyError
-from kproxy.host import nf_tables
-from kproxy.sync.reconciler import SupportingRules
+from kproxy.netfilter import nf_tables
+from kproxy.netfilter.nft.declare import Wanted, declare
+from kproxy.netfilter.nft.library import Library
+from kproxy.netfilter.nft.link import Lifetime, TableLink
+from kproxy.netfilter.nft.objects import IP, NUMBER, Chain, Field, Set
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Observer(SupportingRules):
     """One family's table. Its methods block, and any thread may call them."""
 
     def __init__(self, family: Family) -> None:
-        self._family, self._ip = family, layout_of(family).ip
+        self._family, self._ip = family, IP[family]
         self._connection = nf_tables.Connection()
         self._link, self._lock = TableLink(self._connection, family, TABLE), threading.Lock()
         address = Field(f"{self._ip} daddr", family.size, format_ip)

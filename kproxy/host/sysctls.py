@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from kproxy.config.settings import Conntrack
-from kproxy.host import conntrack
+from kproxy.host import modules
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def tune_conntrack(settings: Conntrack) -> None:
     # After a boot, these settings do not exist until something has used conntrack.
     if not (_SYSCTLS / f"{prefix}max").exists():
         try:
-            conntrack.load()
+            modules.load_conntrack()
         except OSError as error:
             log.warning("cannot load the module nf_conntrack_netlink: %s", error.strerror)
     if settings.max_per_core:

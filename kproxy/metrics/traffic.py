@@ -15,9 +15,9 @@ from kproxy.core.net import Family
 from kproxy.core.objects import Key
 from kproxy.core.plan import Change, Frontend, PortPlan, ServicePlan
 from kproxy.errors import KproxyError
-from kproxy.host import conntrack
 from kproxy.host.addresses import LazyLocalIps
 from kproxy.metrics import traffic_page
+from kproxy.netfilter import conntrack
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from kproxy.backends.base import SyncError
 from kproxy.core.applied import Applied, Synced
 from kproxy.core.least_connections import CatchUp, Turns, counted_pools, turns_to_level
 from kproxy.core.net import Address, Family
 from kproxy.core.plan import Algorithm, Frontend, Pool
-from kproxy.host import conntrack
 from kproxy.host.addresses import LazyLocalIps
+from kproxy.netfilter import conntrack
+from kproxy.netfilter.errors import SyncError
 
 log = logging.getLogger(__name__)
 

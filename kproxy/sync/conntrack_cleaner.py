@@ -18,8 +18,9 @@ from kproxy.core.flows import Flow, StaleFlowFilter, change_stales_flows
 from kproxy.core.frontends import FrontendIndex
 from kproxy.core.net import Family, Protocol
 from kproxy.core.plan import Frontend
-from kproxy.host import conntrack, udp_sockets
+from kproxy.host import udp_sockets
 from kproxy.host.addresses import LazyLocalIps
+from kproxy.netfilter import conntrack
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ reaches them. Each of those gets a fallback until a later rehearsal of its plan 
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import NamedTuple
 
-from kproxy.backends.base import Backend, SyncError
+from kproxy.backends.base import Backend, SupportingRules
 from kproxy.core import ejection, fallbacks
 from kproxy.core.applied import Applied, Synced
 from kproxy.core.cluster import Batch
@@ -23,6 +23,7 @@ from kproxy.core.least_connections import CatchUp
 from kproxy.core.objects import Key
 from kproxy.core.plan import Change, Frontend, NodePlan, ServicePlan
 from kproxy.core.planner import Planner
+from kproxy.netfilter.errors import SyncError
 
 log = logging.getLogger(__name__)
 
@@ -36,27 +37,6 @@ class Failed(NamedTuple):
     flushed: bool = False
     # The Services at fault. The next sync has fallbacks for them, so it need not wait.
     refused: tuple[Key, ...] = ()
-
-
-class SupportingRules:
-    """Rules that stand beside the Services' own, and that the reconciler keeps in place too.
-
-    Its methods run on the `Worker`. They log their own failures, which never fail a sync.
-    """
-
-    def prepare(self, node: NodePlan) -> None:
-        """Called before the first sync."""
-
-    def update(self, applied: Applied, *, thoroughly: bool) -> bool:
-        """Called after each sync, and twice a second. Returns whether it repaired some damage."""
-        return False
-
-    def taking_over(self, applied: Applied) -> AbstractContextManager[None]:
-        """Encloses the step in which kube-proxy's rules stop serving."""
-        return nullcontext()
-
-    def close(self) -> None:
-        """Called at exit, once the worker has stopped."""
 
 
 class _Refused(NamedTuple):

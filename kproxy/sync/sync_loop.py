@@ -9,16 +9,16 @@ from contextlib import AbstractContextManager
 from itertools import count
 from typing import Protocol
 
-from kproxy.backends.base import SyncError
 from kproxy.core.applied import Synced
 from kproxy.core.cluster import Batch, ClusterTracker
 from kproxy.core.least_connections import CatchUp
 from kproxy.core.net import Family
+from kproxy.core.pacing import FLUSH_POLL_SECONDS, LogLimiter, Pacer, RepairLimiter
 from kproxy.core.plan import Refusal, ServicePlan
 from kproxy.metrics.daemon import FamilyMetrics
-from kproxy.sync.pacing import FLUSH_POLL_SECONDS, LogLimiter, Pacer, RepairLimiter
+from kproxy.netfilter.errors import SyncError
 from kproxy.sync.reconciler import Failed, Reconciler
-from kproxy.sync.worker import Worker
+from kproxy.worker import Worker
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,10 @@ import pytest
 from hack.testbed.namespace import Namespace
 from kproxy.backends import modes
 from kproxy.config.settings import IptablesFlavor, Mode
+from kproxy.core.applied import Synced
 from kproxy.core.least_connections import CatchUp, counted_pools
 from kproxy.core.net import Family
-from kproxy.core.plan import Algorithm, Synced
+from kproxy.core.plan import Algorithm
 from kproxy.sync.reconciler import Reconciler
 from tests.histories import History
 

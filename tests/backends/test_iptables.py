@@ -10,15 +10,17 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
-from kproxy.backends import kube_proxy, modes
-from kproxy.backends.base import SyncError, UnsupportedError
-from kproxy.backends.iptables import drift, host, kernel, layout, programs, render
+from kproxy import kube_proxy
+from kproxy.backends import modes
+from kproxy.backends.iptables import drift, layout, render
 from kproxy.backends.iptables.backend import IptablesBackend
 from kproxy.backends.iptables.ruleset import Ruleset
 from kproxy.config.settings import IptablesFlavor, Mode
 from kproxy.core.net import Address, Family
 from kproxy.core.objects import Key
 from kproxy.core.plan import Algorithm, Capabilities, Change, Refusal
+from kproxy.netfilter.errors import SyncError, UnsupportedError
+from kproxy.netfilter.iptables import host, kernel, programs
 from tests.iptables_plans import (
     PODS,
     SERVICES,

@@ -10,10 +10,10 @@ from prometheus_client import CollectorRegistry
 from hack.testbed.network import Network
 from hack.testbed.probe import DROPPED, REFUSED, Flow, Target
 from kproxy.backends.base import CounterKind
-from kproxy.backends.iptables.programs import Programs
 from kproxy.config.settings import IptablesFlavor
 from kproxy.core.net import Address, Cidr, Family, Protocol, format_ip, parse_ip
 from kproxy.core.plan import Algorithm, Refusal, TrafficPolicy
+from kproxy.netfilter.iptables.programs import Programs
 from tests.iptables_plans import (
     EVERYTHING,
     EXTERNAL,

@@ -7,7 +7,7 @@ import pytest
 from kproxy.backends.nftables.backend import NftablesBackend, Session
 from kproxy.backends.nftables.lease import Leases
 from kproxy.core.net import Family
-from kproxy.host.nf_tables import Connection
+from kproxy.netfilter.nf_tables import Connection
 from kproxy.sync.reconciler import Reconciler
 from tests.objects import Objects
 

@@ -8,15 +8,17 @@ from unittest.mock import Mock
 import pytest
 from msgspec.structs import replace
 
-from kproxy.backends.base import SyncError
 from kproxy.backends.nftables import pools, render
 from kproxy.backends.nftables.backend import NftablesBackend, Session
-from kproxy.backends.nftables.kernel import TableLink
-from kproxy.backends.nftables.layout import show_token
+from kproxy.core.applied import Synced
 from kproxy.core.net import Family
-from kproxy.core.plan import Algorithm, Synced
-from kproxy.host import netlink, nf_tables
-from kproxy.host.nf_tables import Connection
+from kproxy.core.plan import Algorithm
+from kproxy.host import netlink
+from kproxy.netfilter import nf_tables
+from kproxy.netfilter.errors import SyncError
+from kproxy.netfilter.nf_tables import Connection
+from kproxy.netfilter.nft.link import TableLink
+from kproxy.netfilter.nft.objects import show_token
 from kproxy.sync.reconciler import Reconciler
 from tests.histories import History
 from tests.objects import Objects, World

@@ -8,8 +8,9 @@ from collections import Counter
 from hack.testbed import wait
 from hack.testbed.background import Background
 from kproxy.backends.nftables.backend import NftablesBackend, Session
+from kproxy.core.applied import Synced
 from kproxy.core.net import Family
-from kproxy.core.plan import Algorithm, Synced
+from kproxy.core.plan import Algorithm
 from kproxy.sync.reconciler import Reconciler
 from tests.objects import Objects
 

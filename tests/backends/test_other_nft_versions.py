@@ -5,12 +5,13 @@ import re
 import pytest
 
 from hack.testbed import releases
-from kproxy.backends.nftables import chains, render
+from kproxy.backends.nftables import render
 from kproxy.backends.nftables.backend import NftablesBackend, Session
 from kproxy.backends.nftables.render import parse_chains
+from kproxy.core.applied import Synced
 from kproxy.core.net import Family
-from kproxy.core.plan import Synced
 from kproxy.endpoint_health.observer import Observer
+from kproxy.netfilter.nft import chains
 from kproxy.sync.reconciler import Reconciler
 from tests.histories import History
 

@@ -15,7 +15,7 @@ from hack.testbed.services import draining
 from kproxy.cli.main import main
 from kproxy.core import net
 from kproxy.core.plan import Client, Frontend
-from kproxy.diagnosis.kube_proxy import nftables
+from kproxy.kube_proxy.reading import nftables
 
 
 class Node:

@@ -10,11 +10,11 @@ from hack.testbed import objects, releases, rules, wait
 from hack.testbed.neighbours import add_rule
 from hack.testbed.network import IPV4, IPV6
 from hack.testbed.proxy import Implementation, Proxy
-from kproxy.backends.nftables.library import Library
 from kproxy.cli import trace as trace_command
 from kproxy.core.net import Family, Protocol, parse_ip
 from kproxy.core.plan import Frontend
 from kproxy.diagnosis.tracing import table
+from kproxy.netfilter.nft.library import Library
 
 nftables_only = pytest.mark.only_in_mode("nftables")
 

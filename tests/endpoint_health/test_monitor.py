@@ -15,7 +15,7 @@ from kproxy.core.net import Family, Protocol
 from kproxy.endpoint_health import monitor, prober
 from kproxy.endpoint_health.observer import MAX_WAITING, Waiting
 from kproxy.endpoint_health.report import Report
-from kproxy.sync.worker import Worker
+from kproxy.worker import Worker
 from tests.flow_plans import endpoint, frontend, port, routed, service, to
 from tests.virtual_time import Clock, running
 

@@ -8,12 +8,14 @@ import pytest
 from hack.testbed import rules, wait
 from hack.testbed.network import IPV4, IPV6
 from hack.testbed.probe import DROPPED
+from kproxy.backends.base import TABLE
 from kproxy.backends.nftables import pools
-from kproxy.backends.nftables.kernel import Lifetime, TableLink
-from kproxy.backends.nftables.layout import NUMBER, TABLE, TOKEN_TAG, layout_of
+from kproxy.backends.nftables.layout import TOKEN_TAG, layout_of
 from kproxy.core import balancing, limits
 from kproxy.core.net import Family
-from kproxy.host.nf_tables import Connection
+from kproxy.netfilter.nf_tables import Connection
+from kproxy.netfilter.nft.link import Lifetime, TableLink
+from kproxy.netfilter.nft.objects import NUMBER
 from tests.faults.manifests import manifest_proxy, outcome, web_manifests, write_manifests
 from tests.faults.support import running_under
 

@@ -14,7 +14,7 @@ import sys
 import threading
 from pathlib import Path
 
-_RESTORE = "kproxy.backends.iptables.programs:Programs._restore"
+_RESTORE = "kproxy.netfilter.iptables.programs:Programs._restore"
 _NFTABLES_BATCH = (16).to_bytes(2, sys.byteorder)
 # After a batch's opening message, and the header of its first.
 _FAMILY_OFFSET = 20 + 16
@@ -28,7 +28,7 @@ def killed_after(commits):
         if next(numbers) == int(commits):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    @_around("kproxy.host.nf_tables.count_commits")
+    @_around("kproxy.netfilter.nf_tables.count_commits")
     def _(count_commits, *count):
         count_commits(*count)
         if not count:  # iptables' commits are counted below, one by one
@@ -47,13 +47,15 @@ def killed_after(commits):
 
 
 def another_layout():
-    layout = pkgutil.resolve_name("kproxy.backends.iptables.layout")
-    layout.VERSION = layout.NAMES_VERSION = 0
+    ownership = pkgutil.resolve_name("kproxy.netfilter.iptables.ownership")
+    ownership.HOOK_COMMENT = ownership.HOOK_COMMENT.replace(str(ownership.VERSION), "0")
+    pkgutil.resolve_name("kproxy.backends.iptables.layout").NAMES_VERSION = 0
     pkgutil.resolve_name("kproxy.backends.nftables.skeleton").VERSION = 0
 
 
 def short_ejection_lease():
-    pkgutil.resolve_name("kproxy.core.ejection").LEASE_SECONDS = 2
+    ejection = pkgutil.resolve_name("kproxy.core.ejection")
+    ejection.LEASE_SECONDS, ejection.RENEW_SECONDS = 2, 0.3
 
 
 def refuse_ipv6(switch):
@@ -80,7 +82,7 @@ def garble(switch, text):
             lines = [line.replace(text, "nonsense!") for line in lines]
         return write(writer, lines, **options)
 
-    _around("kproxy.backends.nftables.library:Library.run")(spoil)
+    _around("kproxy.netfilter.nft.library:Library.run")(spoil)
     _around(_RESTORE)(spoil)
 
 
@@ -98,7 +100,7 @@ def lacking(mode, family):
     @_around(f"kproxy.backends.{mode}.backend:{mode.title()}Backend.probe")
     def _(probe, backend, node):
         if node.family == family:
-            raise pkgutil.resolve_name("kproxy.backends.base:UnsupportedError")("no such module")
+            raise pkgutil.resolve_name("kproxy.netfilter.errors:UnsupportedError")("no such module")
         return probe(backend, node)
 
 

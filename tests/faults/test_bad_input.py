@@ -3,10 +3,10 @@
 from hack.testbed import rules, wait
 from hack.testbed.network import IPV4
 from hack.testbed.workload import Workload
-from kproxy.backends.nftables.kernel import TableLink
 from kproxy.core.net import Family
 from kproxy.host import netlink
-from kproxy.host.nf_tables import Connection
+from kproxy.netfilter.nf_tables import Connection
+from kproxy.netfilter.nft.link import TableLink
 from tests.faults.manifests import manifest_proxy, outcome, web_manifests, write_manifests
 from tests.faults.support import FLAGS, RATE, in_one_setup, logged, nothing_lost
 

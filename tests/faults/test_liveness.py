@@ -12,8 +12,8 @@ pytestmark = in_one_setup
 WATCH = "kproxy.sources.feed:Feed.update"
 SYNC = "kproxy.sync.reconciler:Reconciler.sync"
 POLL = "kproxy.sync.reconciler:Reconciler.flushed"
-TAKEOVER = "kproxy.backends.kube_proxy.disable"
-CLEANER = "kproxy.host.conntrack.flows"
+TAKEOVER = "kproxy.kube_proxy.disable"
+CLEANER = "kproxy.netfilter.conntrack.flows"
 
 
 def provoke(cluster, switch):

@@ -20,7 +20,7 @@ def test_the_next_kproxy_ends_the_udp_flows_of_a_deleted_service_and_no_others(c
     proxy.run("nft", table)
     cluster.defer(proxy.run, "nft", "delete table ip other")
 
-    cleaner = "kproxy.host.conntrack.flows"
+    cleaner = "kproxy.netfilter.conntrack.flows"
     with sabotaged(proxy, saboteur.hang_in, switch, cleaner, flags=()):
         proxy.wait_ready()
         targets = [*doomed.frontends, doomed.load_balancer_ip._replace(port=8081)]

@@ -15,7 +15,7 @@ from hack.testbed.probe import REFUSED, Flow, Target
 from hack.testbed.process import Process
 from hack.testbed.proxy import Implementation, Proxy, Setup
 from hack.testbed.stream import Route, Stream
-from kproxy.host import ipvs
+from kproxy.netfilter import ipvs
 from tests.faults.support import logged, nothing_lost, running_under
 
 pytestmark = pytest.mark.timeout(900)

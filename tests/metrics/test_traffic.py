@@ -7,8 +7,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from kproxy.backends.base import CounterKind
 from kproxy.core.net import Family, Protocol
 from kproxy.core.plan import Refusal, TrafficPolicy
-from kproxy.host import conntrack
 from kproxy.metrics.traffic import ServiceTraffic
+from kproxy.netfilter import conntrack
 from tests.flow_plans import (
     NODE,
     NODE_V6,

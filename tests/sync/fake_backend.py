@@ -1,6 +1,6 @@
 """A back end that holds plans in place of rules, and fails on demand."""
 
-from kproxy.backends.base import SyncError
+from kproxy.netfilter.errors import SyncError
 
 
 class FakeBackend:

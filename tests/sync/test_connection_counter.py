@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kproxy.core.net import Family, Protocol
 from kproxy.core.plan import Algorithm
-from kproxy.host import conntrack
+from kproxy.netfilter import conntrack
 from kproxy.sync import connection_counter
 from tests.flow_plans import Syncs, endpoint, frontend, port, routed, service, to
 from tests.virtual_time import Clock, running

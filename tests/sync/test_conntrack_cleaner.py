@@ -9,7 +9,7 @@ import pytest
 from hack.testbed.wait import until
 from kproxy.core.net import Family, Protocol
 from kproxy.core.plan import TRANSLATED_LABEL
-from kproxy.host import conntrack
+from kproxy.netfilter import conntrack
 from kproxy.sync.conntrack_cleaner import ConntrackCleaner
 from tests.flow_plans import Syncs, endpoint, frontend, port, routed, send, service, to, translate
 

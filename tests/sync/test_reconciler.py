@@ -5,13 +5,13 @@ from unittest.mock import Mock
 import pytest
 from msgspec.structs import replace
 
-from kproxy.backends.base import SyncError
 from kproxy.core import fallbacks
 from kproxy.core.applied import Synced
 from kproxy.core.ejection import LEASE_SECONDS, EndpointHealth, Silence
 from kproxy.core.net import Family, parse_ip
 from kproxy.core.objects import Key, Service, ServiceCIDR
 from kproxy.core.plan import HealthCheck, Refusal
+from kproxy.netfilter.errors import SyncError
 from kproxy.sync.reconciler import Failed, Reconciler
 from tests.histories import History, make
 from tests.objects import Objects

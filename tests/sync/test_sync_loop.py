@@ -15,11 +15,11 @@ from kproxy.config.settings import Mode
 from kproxy.core.endpoints import TRIGGER_TIME_ANNOTATION
 from kproxy.core.net import Family
 from kproxy.core.objects import EndpointSlice, ServiceCIDR
+from kproxy.core.pacing import FIRST_RETRY, RepairLimiter
 from kproxy.metrics.daemon import FamilyMetrics, Metrics
 from kproxy.sync import sync_loop
-from kproxy.sync.pacing import FIRST_RETRY, RepairLimiter
 from kproxy.sync.reconciler import Reconciler
-from kproxy.sync.worker import Worker
+from kproxy.worker import Worker
 from tests.histories import make
 from tests.objects import Objects
 from tests.sync.fake_backend import FakeBackend

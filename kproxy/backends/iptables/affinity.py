@@ -5,15 +5,16 @@ from collections.abc import Iterator
 
 from kproxy.backends.iptables import layout
 from kproxy.backends.iptables.picking import by_source
-from kproxy.backends.iptables.programs import Programs
-from kproxy.backends.iptables.transaction import Transaction
-from kproxy.backends.pins import Pin, Pins, StickyPort
 from kproxy.core.net import Address, Family
-from kproxy.host import recent
+from kproxy.core.pins import Pin, Pins, StickyPort
+from kproxy.netfilter import recent
+from kproxy.netfilter.iptables import ownership
+from kproxy.netfilter.iptables.programs import Programs
+from kproxy.netfilter.iptables.transaction import Transaction
 
 # No rule jumps to this chain. It makes lists exist before their Services' rules do, and the next
 # full sync deletes it.
-_HOLDER = f"{layout.PREFIX}ADOPTED-CLIENTS"
+_HOLDER = f"{ownership.PREFIX}ADOPTED-CLIENTS"
 
 
 def read_pins(sticky: StickyPort) -> Iterator[Pin]:

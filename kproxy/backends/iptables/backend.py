@@ -7,16 +7,16 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry
 
-from kproxy.backends import adoption, kube_proxy
-from kproxy.backends.base import CounterKind, Listing, SyncError, UnsupportedError
-from kproxy.backends.iptables import affinity, counters, kernel, layout, shared_chains, skeleton
+from kproxy import kube_proxy
+from kproxy.backends import adoption
+from kproxy.backends.base import CounterKind, Listing
+from kproxy.backends.iptables import affinity, counters, layout, skeleton
 from kproxy.backends.iptables.commits import transactions
 from kproxy.backends.iptables.counters import Counts
 from kproxy.backends.iptables.describe import describe, dispatches
 from kproxy.backends.iptables.drift import Drift
 from kproxy.backends.iptables.layout import Host, Tables
 from kproxy.backends.iptables.metrics import metrics_in
-from kproxy.backends.iptables.programs import Programs, RestoreError
 from kproxy.backends.iptables.rehearsal import rehearse
 from kproxy.backends.iptables.ruleset import Delta, Ruleset
 from kproxy.config.settings import IptablesFlavor
@@ -25,6 +25,9 @@ from kproxy.core.net import Family
 from kproxy.core.objects import Key
 from kproxy.core.plan import Capabilities, Change, Frontend, NodePlan, ServicePlan
 from kproxy.errors import KproxyError
+from kproxy.netfilter.errors import SyncError, UnsupportedError
+from kproxy.netfilter.iptables import kernel, ownership, shared_chains
+from kproxy.netfilter.iptables.programs import Programs, RestoreError
 
 _REQUIRED = (
     *("addrtype", "comment", "conntrack", "mark", "statistic", "tcp", "udp"),
@@ -92,9 +95,9 @@ class IptablesBackend:
         self._yielded = {table for table in found if not role.may_write(table, found[table])}
         for table, chains in found.items():
             if table in self._yielded:
-                before[table] = layout.ours(chains)
+                before[table] = ownership.ours(chains)
             else:
-                before[table] = layout.ours(chains, shared_chains.BY_TABLE[table])
+                before[table] = ownership.ours(chains, shared_chains.BY_TABLE[table])
                 after[table] = skeleton.with_shared_chains(table, after[table])
         try:
             self._write(drift, Delta(before, after), found)
@@ -138,9 +141,11 @@ class IptablesBackend:
         for table in self._yielded:
             shared = shared_chains.BY_TABLE[table]
             with _reading():
-                found[table] = self._programs.read_existing(table, (*layout.HOOKS[table], *shared))
-            before[table] = layout.ours(found[table], shared)
-            after[table] = skeleton.with_shared_chains(table, layout.ours(found[table]))
+                found[table] = self._programs.read_existing(
+                    table, (*ownership.HOOKS[table], *shared)
+                )
+            before[table] = ownership.ours(found[table], shared)
+            after[table] = skeleton.with_shared_chains(table, ownership.ours(found[table]))
         self._write(self._drift, Delta(before, after), found)
         self._yielded.clear()
 
@@ -179,7 +184,9 @@ class IptablesBackend:
                         return  # A full sync has read the kernel since, or is about to.
 
     def read(self) -> Listing:
-        return describe({table: layout.ours(self._programs.read(table)) for table in layout.TABLES})
+        return describe(
+            {table: ownership.ours(self._programs.read(table)) for table in layout.TABLES}
+        )
 
     def counters(self, frontends: Collection[Frontend]) -> dict[tuple[Frontend, CounterKind], int]:
         return dict(
@@ -192,7 +199,7 @@ class IptablesBackend:
         commits = [
             commit
             for table in ("filter", "nat", "mangle")
-            if kernel.has_chain_with_prefix(self._family, self._flavor, table, layout.PREFIX)
+            if kernel.has_chain_with_prefix(self._family, self._flavor, table, ownership.PREFIX)
             for commit in self._programs.remove(table, _is_of_this_mode)
         ]
         for name in _NFACCT_COUNTERS:
@@ -236,7 +243,7 @@ def _reading() -> Iterator[None]:
 
 
 def _is_of_this_mode(chain: str) -> bool:
-    return chain.startswith(layout.PREFIX) and not chain.startswith(layout.COMPANION_PREFIX)
+    return chain.startswith(ownership.PREFIX) and not chain.startswith(layout.COMPANION_PREFIX)
 
 
 def _refusal(ruleset: Ruleset, error: RestoreError, plans: Iterable[ServicePlan]) -> SyncError:

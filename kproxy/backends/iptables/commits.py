@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
-from kproxy.backends import kube_proxy
+from kproxy import kube_proxy
 from kproxy.backends.iptables import layout, skeleton
 from kproxy.backends.iptables.layout import Tables
 from kproxy.backends.iptables.ruleset import Delta
-from kproxy.backends.iptables.saved import BUILT_IN, Chains, Rules, target
-from kproxy.backends.iptables.transaction import Transaction
+from kproxy.netfilter.iptables import ownership
+from kproxy.netfilter.iptables.saved import BUILT_IN, Chains, Rules, target
+from kproxy.netfilter.iptables.transaction import Transaction
 
 # The filter chains that must be ready for both the old nat rules and the new.
 _AHEAD_OF_NAT = (
@@ -82,6 +83,6 @@ def _position(found: Rules, old: Rules) -> int:
     position = passed = 0
     for rule in found:
         passed += rule not in old
-        if kube_proxy.owns_chain(goal := target(rule)) or goal.startswith(layout.PREFIX):
+        if kube_proxy.owns_chain(goal := target(rule)) or goal.startswith(ownership.PREFIX):
             position = passed
     return position + 1

@@ -7,15 +7,16 @@ iptables' nat table. These rules do both for it. Only the health check ports gro
 from collections.abc import Collection
 
 from kproxy.backends import labels
-from kproxy.backends.iptables import host, kernel, layout, restored, shared_chains, skeleton
+from kproxy.backends.iptables import layout, skeleton
 from kproxy.backends.iptables.commits import transaction
-from kproxy.backends.iptables.layout import HOOK_COMMENT
-from kproxy.backends.iptables.programs import Programs
-from kproxy.backends.iptables.saved import BUILT_IN, Chains, target
-from kproxy.backends.iptables.shared_chains import Role
 from kproxy.config.settings import IptablesFlavor
 from kproxy.core.net import Family
 from kproxy.core.plan import NodePlan
+from kproxy.netfilter.iptables import host, kernel, ownership, restored, shared_chains
+from kproxy.netfilter.iptables.ownership import HOOK_COMMENT
+from kproxy.netfilter.iptables.programs import Programs
+from kproxy.netfilter.iptables.saved import BUILT_IN, Chains, target
+from kproxy.netfilter.iptables.shared_chains import Role
 
 _LOADED, _GATE, _SKIP, _POSTROUTING, _INPUT, _FORWARD, _LAYOUT_2_SERVICES = (
     layout.COMPANION_PREFIX + name
@@ -118,7 +119,7 @@ class Companion:
         if not node.like_iptables:
             return {}
         if table == "mangle":
-            jump = (layout.NEW + _jump(_LOADED),)
+            jump = (ownership.NEW + _jump(_LOADED),)
             loaded = {_LOADED: (labels.set_in_iptables(labels.IPTABLES_LOADED),)}
             return loaded | {"PREROUTING": jump, "OUTPUT": jump} if self.has_gate else {}
         shared = {
@@ -147,27 +148,29 @@ class Companion:
         return node.capabilities.labels and in_iptables
 
     def _fingerprint(self, table: str) -> object:
-        chains = (*layout.HOOKS[table], *_CHAINS[table], *_kube_proxys_chains(table))
+        chains = (*ownership.HOOKS[table], *_CHAINS[table], *_kube_proxys_chains(table))
         return kernel.fingerprint(self._family, self._flavor, table, chains)
 
     def _reword(self, table: str) -> None:
         if self._flavor is IptablesFlavor.NFT:
-            self._programs.restore([restored.rewording(self._family, table)])
+            rewording = restored.rewording(self._family, table)
+            if rewording.edits:
+                self._programs.restore([rewording])
 
     def _read(self, table: str) -> Chains:
         """Only these chains: the table may hold thousands of kube-proxy's, or of a policy's."""
         self._reword(table)
         names = (*_CHAINS[table], *_kube_proxys_chains(table))
-        return self._programs.read_existing(table, (*layout.HOOKS[table], *names))
+        return self._programs.read_existing(table, (*ownership.HOOKS[table], *names))
 
 
 def _kube_proxys_chains(table: str) -> tuple[str, ...]:
-    return (*shared_chains.BY_TABLE[table], *[layout.MARK_MASQ] * (table == "nat"))
+    return (*shared_chains.BY_TABLE[table], *[ownership.MARK_MASQ] * (table == "nat"))
 
 
 def _has_others_nat(found: Chains) -> bool:
-    rules = (rule for hook in layout.HOOKS["nat"] for rule in found.get(hook, ()))
-    return any(not target(rule).startswith(layout.PREFIX) for rule in rules)
+    rules = (rule for hook in ownership.HOOKS["nat"] for rule in found.get(hook, ()))
+    return any(not target(rule).startswith(ownership.PREFIX) for rule in rules)
 
 
 def _skip_services() -> str:
@@ -183,7 +186,7 @@ def _gate() -> Chains:
 def _masquerading(node: NodePlan) -> Chains:
     mark = f"{node.masquerade_mark:#x}"
     chains = {
-        layout.MARK_MASQ: skeleton.marking(node),
+        ownership.MARK_MASQ: skeleton.marking(node),
         _POSTROUTING: (f"-j MARK --set-xmark 0x0/{mark}", skeleton.MASQUERADE),
     }
     if_marked = f"-m mark --mark {mark}/{mark} {_jump(_POSTROUTING)}"
@@ -212,6 +215,8 @@ def _ours(found: Chains, wanted: Chains) -> Chains:
         and (name in wanted or _is_ours(shared_chains.leads_to(name, rules)))
     }
     for name in BUILT_IN:
-        if jumps := tuple(r for r in found.get(name, ()) if layout.is_jump_to(r, {*own, *wanted})):
+        if jumps := tuple(
+            r for r in found.get(name, ()) if ownership.is_jump_to(r, {*own, *wanted})
+        ):
             own[name] = jumps
     return own

@@ -7,12 +7,13 @@ from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from kproxy.backends.base import CounterKind
-from kproxy.backends.iptables import kernel, layout
-from kproxy.backends.iptables.saved import Chains
+from kproxy.backends.iptables import layout
 from kproxy.backends.iptables.services import COUNTER_RULES, refusal_counter
 from kproxy.core.net import Family
 from kproxy.core.plan import Frontend, Refusal
 from kproxy.host import netlink
+from kproxy.netfilter.iptables import kernel
+from kproxy.netfilter.iptables.saved import Chains
 
 _LISTED = re.compile(r"-c (\d+) (\d+)")
 _COUNTING_CHAINS = (layout.COUNTERS, layout.REFUSAL_COUNTER)

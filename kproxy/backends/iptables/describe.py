@@ -8,9 +8,9 @@ from contextlib import suppress
 from kproxy.backends.base import Listing, Served
 from kproxy.backends.iptables import layout, skeleton
 from kproxy.backends.iptables.layout import Tables, frontend_of
-from kproxy.backends.iptables.saved import Chains, target
 from kproxy.core.net import Address, parse_ip
 from kproxy.core.plan import Frontend
+from kproxy.netfilter.iptables.saved import Chains, target
 
 _OWNER = re.compile(r'--comment "?([^" ]+)')
 _ENDPOINT = re.compile(

@@ -3,13 +3,14 @@
 from collections.abc import Generator, Iterable, Iterator
 from functools import cached_property
 
-from kproxy.backends.iptables import kernel, layout, saved, shared_chains
-from kproxy.backends.iptables.programs import LockedError, Programs, RestoreError
+from kproxy.backends.iptables import layout
 from kproxy.backends.iptables.ruleset import Delta
-from kproxy.backends.iptables.saved import BUILT_IN, Chains
 from kproxy.config.settings import IptablesFlavor
 from kproxy.core.net import Family
-from kproxy.host import nf_tables
+from kproxy.netfilter import nf_tables
+from kproxy.netfilter.iptables import kernel, ownership, saved, shared_chains
+from kproxy.netfilter.iptables.programs import LockedError, Programs, RestoreError
+from kproxy.netfilter.iptables.saved import BUILT_IN, Chains
 
 _CHAINS_PER_STEP = 64
 # The kernel gives out a legacy table only whole, for about a microsecond a rule. A larger table
@@ -121,7 +122,7 @@ class Drift:
         with self._programs.save(table) as lines:
             # All chains are declared first, so a chain's last run has its rules.
             for count, (name, rules) in enumerate(saved.each_chain(lines), 1):
-                found[name] = hash(layout.our_rules(name, rules, written))
+                found[name] = hash(ownership.our_rules(name, rules, written))
                 if count % _CHAINS_PER_STEP == 0:
                     yield None
         yield _difference(table, written, found)
@@ -135,7 +136,9 @@ class Drift:
         except RestoreError as error:
             return f"cannot list our chains in table {table}: {error}"
         ours = self._written[table]
-        hashes = {name: hash(layout.our_rules(name, rules, ours)) for name, rules in found.items()}
+        hashes = {
+            name: hash(ownership.our_rules(name, rules, ours)) for name, rules in found.items()
+        }
         return _difference(table, written, hashes)
 
 

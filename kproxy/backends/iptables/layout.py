@@ -2,26 +2,19 @@
 
 import re
 from base64 import b32encode
-from collections.abc import Collection, Container
 from functools import cache, lru_cache
 from hashlib import blake2b
 from typing import NamedTuple, TypeAlias
 
-from kproxy.backends.iptables import shared_chains
-from kproxy.backends.iptables.saved import BUILT_IN, Chains, Rules, target
 from kproxy.core.net import Address, Cidr, Protocol, format_ip, parse_ip
 from kproxy.core.objects import Key
 from kproxy.core.plan import Frontend, ListLimits, Pool, PortPlan
+from kproxy.netfilter.iptables.ownership import PREFIX
+from kproxy.netfilter.iptables.saved import Chains
 
-VERSION = 3
-# Every jump into our chains has it.
-HOOK_COMMENT = f'-m comment --comment "kproxy layout {VERSION}"'
-# The matches that such a jump can have.
-NEW, TRANSLATED = "-m conntrack --ctstate NEW ", "-m conntrack --ctstate DNAT "
 # Raise this when a Service's chain changes its meaning. Every Service then gets chains with new
 # names, and new `recent` lists, which forgets the clients of ClientIP affinity.
 NAMES_VERSION = 1
-PREFIX = "KPROXY-"
 # The chains of `companion`.
 COMPANION_PREFIX = f"{PREFIX}NFT-"
 # A `recent` list with one entry, which the daemon refreshes while it ejects endpoints.
@@ -32,15 +25,7 @@ TURNS = f"{PREFIX}TURNS-"
 MAX_HITS = 255
 # The kernel walks all `recent` lists to find one, so their cost is quadratic.
 LIST_LIMITS = ListLimits(per_service=10_000, per_node=1000)
-# kube-proxy's chain that marks a packet for masquerade. Other programs jump to it.
-MARK_MASQ = "KUBE-MARK-MASQ"
 TABLES = ("mangle", "nat", "filter")
-# The built-in chains that some rule of kproxy's may be in, by table.
-HOOKS = {
-    "mangle": ("PREROUTING", "INPUT", "OUTPUT", "POSTROUTING"),
-    "nat": ("PREROUTING", "OUTPUT", "POSTROUTING"),
-    "filter": ("INPUT", "FORWARD", "OUTPUT"),
-}
 
 # Chains by table. A built-in chain stands for our own rules in it.
 Tables: TypeAlias = dict[str, Chains]
@@ -214,36 +199,3 @@ def frontend_of(rule: str, *, is_range: bool = False) -> Frontend | None:
         return Frontend(parse_ip(ip) if ip else b"", protocol, int(port), int(last))
     except ValueError:
         return None
-
-
-def is_ours(chain: str) -> bool:
-    return chain.startswith(PREFIX) or chain == MARK_MASQ
-
-
-def is_jump_to(rule: str, chains: Container[str]) -> bool:
-    """Whether a rule is our jump to one of these chains. Others may jump to kube-proxy's too."""
-    goal = target(rule)
-    return goal in chains and (goal.startswith(PREFIX) or rule in shared_chains.KUBE_PROXY_JUMPS)
-
-
-def possible_jumps(chain: str) -> list[str]:
-    """How either proxy may have worded a jump to this chain from a built-in one."""
-    if not chain.startswith(PREFIX):
-        return [rule for rule in shared_chains.KUBE_PROXY_JUMPS if target(rule) == chain]
-    matches = ("", NEW, TRANSLATED, f"! -i lo {TRANSLATED}")
-    return [f"{match}{HOOK_COMMENT} -j {chain}" for match in matches]
-
-
-def our_rules(chain: str, rules: Rules, shared: Container[str]) -> Rules:
-    """Our part of a chain. `shared` has those of kube-proxy's chains that count as ours."""
-    if chain not in BUILT_IN:
-        return rules if is_ours(chain) or chain in shared else ()
-    return tuple(r for r in rules if target(r).startswith(PREFIX) or is_jump_to(r, shared))
-
-
-def ours(chains: Chains, shared: Collection[str] = ()) -> Chains:
-    """Our part of a table: with the shared chains that lead to ours, and those in `shared`."""
-    shared = {*shared, *shared_chains.held(chains)}
-    hooks = {name: our_rules(name, chains.get(name, ()), shared) for name in BUILT_IN}
-    own = {name: rules for name, rules in chains.items() if is_ours(name) or name in shared}
-    return own | {name: rules for name, rules in hooks.items() if rules}

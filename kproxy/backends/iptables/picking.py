@@ -7,11 +7,11 @@ from itertools import repeat
 from zlib import crc32
 
 from kproxy.backends.iptables import layout
-from kproxy.backends.iptables.saved import Rules
 from kproxy.core import balancing, ejection
 from kproxy.core.net import Address, Family, format_ip
 from kproxy.core.objects import Key
 from kproxy.core.plan import Algorithm, Frontend, NodePlan, Pool, PortPlan
+from kproxy.netfilter.iptables.saved import Rules
 
 # The statistic match keeps a probability in these units, and prints what it kept.
 _CERTAINTY = 1 << 31

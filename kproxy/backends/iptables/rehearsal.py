@@ -4,18 +4,19 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from kproxy.backends.base import SyncError
 from kproxy.backends.iptables import layout
-from kproxy.backends.iptables.programs import Programs, RestoreError
-from kproxy.backends.iptables.saved import Rules
 from kproxy.backends.iptables.services import ServiceRules
-from kproxy.backends.iptables.transaction import Transaction
 from kproxy.core.objects import Key
 from kproxy.core.plan import NodePlan, ServicePlan
+from kproxy.netfilter.errors import SyncError
+from kproxy.netfilter.iptables import ownership
+from kproxy.netfilter.iptables.programs import Programs, RestoreError
+from kproxy.netfilter.iptables.saved import Rules
+from kproxy.netfilter.iptables.transaction import Transaction
 
-_PREFIX = f"{layout.PREFIX}TRY-"
+_PREFIX = f"{ownership.PREFIX}TRY-"
 # The chains that these lead to may not exist yet.
-_OUR_JUMP = re.compile(rf"-[jg] (?:{layout.PREFIX}\S+|{layout.MARK_MASQ})$")
+_OUR_JUMP = re.compile(rf"-[jg] (?:{ownership.PREFIX}\S+|{ownership.MARK_MASQ})$")
 
 
 def rehearse(programs: Programs, node: NodePlan, plans: Sequence[ServicePlan]) -> None:

@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias
 
 from kproxy.backends.iptables import layout, skeleton
 from kproxy.backends.iptables.layout import Host, Tables, Tree
-from kproxy.backends.iptables.saved import Rules
 from kproxy.backends.iptables.services import Entry, ServiceRules
 from kproxy.core.objects import Key
 from kproxy.core.plan import Change, Frontend, NodePlan, ServicePlan
+from kproxy.netfilter.iptables.saved import Rules
 
 # A leaf has rules by frontend and Service; the buckets above it have links by child.
 _Place: TypeAlias = tuple[Frontend, Key] | str

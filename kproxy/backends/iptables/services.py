@@ -7,7 +7,6 @@ from kproxy.backends.base import CounterKind, owner_label
 from kproxy.backends.iptables import layout, skeleton
 from kproxy.backends.iptables.layout import Tree, identifier, within
 from kproxy.backends.iptables.picking import Picker, unless_leased
-from kproxy.backends.iptables.saved import Rules
 from kproxy.core.net import Address, Cidr, Protocol
 from kproxy.core.objects import Key
 from kproxy.core.plan import (
@@ -22,6 +21,7 @@ from kproxy.core.plan import (
     Refusal,
     ServicePlan,
 )
+from kproxy.netfilter.iptables.saved import Rules
 
 # The rules of a frontend's chain of counters. It never changes, so they never start again.
 COUNTER_RULES = {

@@ -7,11 +7,13 @@ the kernel is comparing text.
 from collections.abc import Collection, Iterator, Mapping
 from itertools import combinations
 
-from kproxy.backends.iptables import layout, shared_chains
-from kproxy.backends.iptables.layout import HOOK_COMMENT, Host, Tables, Tree, masked, within
-from kproxy.backends.iptables.saved import Chains, Rules
+from kproxy.backends.iptables import layout
+from kproxy.backends.iptables.layout import Host, Tables, Tree, masked, within
 from kproxy.core.net import LOOPBACK, Cidr, Family
 from kproxy.core.plan import Client, ClientMatch, LocalSource, NodePlan, PodInterface
+from kproxy.netfilter.iptables import ownership, shared_chains
+from kproxy.netfilter.iptables.ownership import HOOK_COMMENT
+from kproxy.netfilter.iptables.saved import Chains, Rules
 
 ACCEPT = "KPROXY-ACCEPT"
 INVALID, LOCALHOST = "KPROXY-INVALID", "KPROXY-LOCALHOST"
@@ -110,7 +112,7 @@ def masquerading(node: NodePlan, host: Host) -> Chains:
             _IF_HAIRPIN,
         ),
         _MARK: marking(node),
-        layout.MARK_MASQ: marking(node),
+        ownership.MARK_MASQ: marking(node),
     }
     for clients in (*combinations(Client, 1), *combinations(Client, 2)):
         actions = {client: f"-g {_MARK}" if client in clients else "-j RETURN" for client in Client}
@@ -125,7 +127,7 @@ def with_shared_chains(table: str, chains: Chains) -> Chains:
 
 def entrances(node: NodePlan, host: Host) -> Tables:
     """The way to the roots of the trees, from the shared chains or the built-in ones."""
-    count = f"{layout.TRANSLATED}{HOOK_COMMENT} -j {layout.COUNT_IP.root}"
+    count = f"{ownership.TRANSLATED}{HOOK_COMMENT} -j {layout.COUNT_IP.root}"
     # Each packet leaves by one of these two, but one on loopback passes both.
     mangle: Chains = {"INPUT": (f"! -i lo {count}",), "POSTROUTING": (count,)}
     return {

@@ -8,7 +8,6 @@
     ruleset    all Services together, and the difference that a change makes
     render     a ruleset as text
 
-Those are pure. `library` (chains, as text) and `kernel` (elements and `sets`, as netlink messages)
-do the I/O, and `chains` decides which of them writes a chain. `table` keeps one table equal to a
-ruleset, and `backend` is the way in. `lease` decides whether the table goes ahead of other tables.
+Those are pure. `table` keeps one table equal to a ruleset, through `kproxy.netfilter.nft`, and
+`backend` is the way in. `gate` and `lease` decide when the table serves.
 """

@@ -9,10 +9,10 @@ from hashlib import blake2b
 from typing import TypeAlias
 
 from kproxy.backends.nftables import pools
-from kproxy.backends.nftables.kernel import Lifetime, TableLink
 from kproxy.backends.nftables.layout import Layout, shard_of
-from kproxy.backends.pins import Pin, Pins, StickyPort
 from kproxy.core.net import Address, Family
+from kproxy.core.pins import Pin, Pins, StickyPort
+from kproxy.netfilter.nft.link import Lifetime, TableLink
 
 # Layout 1 has sets of this name, whose keys are a client's address and an endpoint's ID.
 _LAYOUT_1_SET, _LAYOUT_1_ID_SIZE = "affinity-", 8

@@ -7,15 +7,9 @@ before routing, and before other programs' filter rules.
 
 from collections.abc import Iterator
 
-from kproxy.backends.nftables.layout import (
-    TOKEN_MASK,
-    TOKEN_TAG,
-    Chain,
-    Layout,
-    layout_of,
-    show_token,
-)
+from kproxy.backends.nftables.layout import TOKEN_MASK, TOKEN_TAG, Layout, layout_of
 from kproxy.core.plan import NodePlan
+from kproxy.netfilter.nft.objects import Chain, show_token
 
 # The lowest priority that a nat chain may have.
 _FIRST_NAT = -199

@@ -8,20 +8,10 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from kproxy.backends.base import CounterKind, Listing, SyncError, UnsupportedError
+from kproxy.backends.base import TABLE, CounterKind, Listing
 from kproxy.backends.nftables import modules, render, skeleton
-from kproxy.backends.nftables.declare import Wanted, commands
 from kproxy.backends.nftables.gate import Gate
-from kproxy.backends.nftables.kernel import TableLink
-from kproxy.backends.nftables.layout import (
-    EJECTION_LEASE,
-    NUMBER,
-    STAND_IN,
-    TABLE,
-    Chain,
-    layout_of,
-)
-from kproxy.backends.nftables.library import Library, ScriptError
+from kproxy.backends.nftables.layout import EJECTION_LEASE, STAND_IN, layout_of
 from kproxy.backends.nftables.rehearsal import REHEARSAL, rehearse
 from kproxy.backends.nftables.table import Table
 from kproxy.backends.nftables.translate import sample_chain
@@ -39,7 +29,12 @@ from kproxy.core.plan import (
     ServicePlan,
 )
 from kproxy.errors import KproxyError
-from kproxy.host.nf_tables import Connection
+from kproxy.netfilter.errors import SyncError, UnsupportedError
+from kproxy.netfilter.nf_tables import Connection
+from kproxy.netfilter.nft.declare import Wanted, commands
+from kproxy.netfilter.nft.library import Library, ScriptError
+from kproxy.netfilter.nft.link import TableLink
+from kproxy.netfilter.nft.objects import NUMBER, Chain
 
 log = logging.getLogger(__name__)
 

@@ -5,15 +5,17 @@ of kube-proxy's two chains of destination NAT. Its nftables mode replaces that r
 its first sync, and its other modes delete the table.
 """
 
-from kproxy.backends import kube_proxy, labels
-from kproxy.backends.base import SyncError
-from kproxy.backends.nftables.declare import Wanted, commands
-from kproxy.backends.nftables.kernel import TableLink
-from kproxy.backends.nftables.layout import Chain, layout_of
-from kproxy.backends.nftables.library import Library, ScriptError
+from kproxy import kube_proxy
+from kproxy.backends import labels
+from kproxy.backends.nftables.layout import layout_of
 from kproxy.backends.nftables.skeleton import DSTNAT
 from kproxy.core.net import Family
-from kproxy.host import nf_tables
+from kproxy.netfilter import nf_tables
+from kproxy.netfilter.errors import SyncError
+from kproxy.netfilter.nft.declare import Wanted, commands
+from kproxy.netfilter.nft.library import Library, ScriptError
+from kproxy.netfilter.nft.link import TableLink
+from kproxy.netfilter.nft.objects import Chain
 
 # kube-proxy declares these again, which works only if their type and priority are the same.
 _CHAINS = tuple(

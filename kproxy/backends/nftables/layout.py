@@ -7,18 +7,15 @@ named ones so that other versions of nft can read them.
 import re
 import struct
 import sys
-from collections.abc import Callable, Mapping
-from functools import cache, cached_property, lru_cache
-from itertools import accumulate
-from typing import NamedTuple, TypeAlias
+from functools import cache, lru_cache
 from weakref import WeakValueDictionary
 from zlib import crc32
 
-from kproxy.backends.base import CounterKind
+from kproxy.backends.base import TABLE, CounterKind
 from kproxy.core.net import Address, Family, Protocol, format_ip
 from kproxy.core.plan import Frontend, PortPlan, TrafficPolicy
+from kproxy.netfilter.nft.objects import IP, NUMBER, TOKEN, VERDICT, Elements, Field, Set
 
-TABLE = "kproxy"
 # Serves while a table that cannot be edited into shape is replaced. Tables cannot be renamed.
 STAND_IN = f"{TABLE}-stand-in"
 # Raise this when an existing name or element would change its meaning.
@@ -42,123 +39,6 @@ POOL_ID_SIZE = 8
 # Each field of a concatenation is padded to four bytes. Numbers are in host order.
 _PORT = struct.Struct("!H2x")
 _PROTOCOL_PORT = struct.Struct("!B3xH2x")
-NUMBER = struct.Struct("=I")
-
-
-class Jump(NamedTuple):
-    """The value of a verdict map's element."""
-
-    chain: str
-    comment: str
-
-
-# The value of a plain set's element is empty.
-Value: TypeAlias = bytes | Jump
-Elements: TypeAlias = dict[bytes, Value]
-# A number, or the name of a set or a chain.
-Argument: TypeAlias = int | str
-
-
-class Chain(NamedTuple):
-    """A chain, with its rules in nft's syntax."""
-
-    name: str
-    # Its rules. If it has `arguments`, each `%(name)s` stands for one of them.
-    template: tuple[str, ...]
-    # The declaration of a base chain, such as "type nat hook output priority -99; policy accept;".
-    hook: str = ""
-    # The sets that its rules name.
-    sets: tuple["Set", ...] = ()
-    arguments: Mapping[str, Argument] = {}
-
-    @property
-    def rules(self) -> tuple[str, ...]:
-        if not self.arguments:
-            return self.template
-        return tuple((rule % self.arguments).replace(" offset 0", "") for rule in self.template)
-
-
-class Field(NamedTuple):
-    """One part of a key or a value: the expression that gives it, and its padded size."""
-
-    expression: str
-    size: int
-    show: Callable[[bytes], str]
-
-
-class Set:
-    """A set or a map. A `Layout` makes one object for each name."""
-
-    def __init__(
-        self,
-        name: str,
-        key: tuple[Field, ...],
-        value: tuple[Field, ...] = (),
-        *,
-        counted: bool = False,
-        expires: bool = False,
-        dynamic_size: int = 0,
-        holds_turns: bool = False,
-        by_pool: bool = False,
-        ranges_of: Protocol | None = None,
-    ) -> None:
-        self.name, self.key, self.value = name, key, value
-        self.key_size = sum(field.size for field in key)
-        self.keyword = "map" if value else "set"
-        self.holds_verdicts = value == _VERDICT
-        self.counted = counted
-        self.expires = expires
-        # Its elements are no part of the ruleset: they time out, or are least connections' turns.
-        self.transient = expires or holds_turns
-        # Its keys begin with a pool's ID, not with a frontend.
-        self.by_pool = by_pool
-        self.by_token, self.holds_tokens = key[-1] is _TOKEN, value == (_TOKEN,)
-        # It holds this protocol's port ranges. A key's bytes are its first port's, then its last's.
-        self.ranges_of = ranges_of
-        self.intervals = ranges_of is not None
-        # Unless zero, packets add up to this many elements.
-        self.dynamic_size = dynamic_size
-        options = "counter;" if counted else "flags timeout;" if expires else ""
-        if dynamic_size:
-            options = f"size {dynamic_size}; flags dynamic,timeout;"
-        if self.intervals:
-            options = f"flags interval; {options}"
-        types = " : ".join(" . ".join(f.expression for f in side) for side in (key, value) if side)
-        self.declaration = f"typeof {types}; {options}".strip()
-
-    def fits(self, key: bytes) -> bool:
-        return len(key) == self.key_size * (1 + self.intervals)
-
-    def show(self, key: bytes, value: Value) -> str:
-        """An element in nft's syntax."""
-        if not self.fits(key):
-            text = key.hex() or "*"
-        elif self.intervals:
-            ends = (self._show_key(end).split(" . ") for end in (key, key[self.key_size :]))
-            text = " . ".join(a if a == b else f"{a}-{b}" for a, b in zip(*ends, strict=True))
-        else:
-            text = self._show_key(key)
-        if isinstance(value, Jump):
-            return f'{text} comment "{value.comment}" : jump {value.chain}'
-        return f"{text} : {self._show_value(value)}" if value else text
-
-    @cached_property
-    def _show_key(self) -> Callable[[bytes], str]:
-        return _formatter(self.key)
-
-    @cached_property
-    def _show_value(self) -> Callable[[bytes], str]:
-        return _formatter(self.value)
-
-
-def _formatter(fields: tuple[Field, ...]) -> Callable[[bytes], str]:
-    ends = accumulate(field.size for field in fields)
-    # In a listing, all but the endpoints' addresses repeat from one element to the next.
-    parts = [
-        (slice(end - field.size, end), lru_cache(maxsize=64)(field.show))
-        for field, end in zip(fields, ends, strict=True)
-    ]
-    return lambda data: " . ".join([show(data[part]) for part, show in parts])
 
 
 def _show_protocol(data: bytes) -> str:
@@ -173,20 +53,14 @@ def _byte(bit: int) -> Field:
     return Field(f"@nh,{bit},8", 4, lambda data: hex(data[0]))
 
 
-_VERDICT = (Field("verdict", 0, str),)
 _PROTOCOL = Field("meta l4proto", 4, _show_protocol)
 _NUMBER = Field("numgen random mod 1", 4, lambda data: str(int.from_bytes(data, sys.byteorder)))
 _CONNECTION = Field("ct id", 4, bytes.hex)
-_TOKEN = Field("meta priority", 4, lambda data: show_token(int.from_bytes(data, sys.byteorder)))
 _SHARD_NAME = re.compile(
     r"(?P<kind>(?:pool-|sticky-)?(?:range-)?|node-port-)endpoints-(?P<protocol>tcp|udp|sctp)-\d\d"
     r"|sticky-slots-\d\d|sticky-clients-[0-9a-f]+"
 )
 _TURNS_PREFIX = "turns-for-"
-
-
-def show_token(token: int) -> str:
-    return f"{token >> 16:x}:{token & 0xFFFF:x}"
 
 
 def constant(number: int | str) -> str:
@@ -208,14 +82,14 @@ class Layout:
 
     def __init__(self, family: Family) -> None:
         self.family = family
-        self.ip = "ip" if family is Family.IPV4 else "ip6"
+        self.ip = IP[family]
         self._source = Field(f"{self.ip} saddr", family.size, format_ip)
         self._destination = Field(f"{self.ip} daddr", family.size, format_ip)
         self._shards = WeakValueDictionary[str, Set]()
         self._endpoints = cache(self._endpoints_shard)
         frontend = (self._destination, _PROTOCOL, _port("th"))
-        self.services = Set("services", frontend, _VERDICT)
-        self.node_ports = Set("node-ports", frontend[1:], _VERDICT)
+        self.services = Set("services", frontend, VERDICT)
+        self.node_ports = Set("node-ports", frontend[1:], VERDICT)
         # The maps' keys again, because a map cannot be looked in without following its verdict.
         self.service_keys = Set("service-keys", frontend)
         self.node_port_keys = Set("node-port-keys", frontend[1:])
@@ -224,17 +98,17 @@ class Layout:
         self.timeouts = Set("sticky-timeouts", (_NUMBER,) * 3, by_pool=True)
         # A first packet's own priority, while a token is in its place.
         self.priorities = Set(
-            "priorities", (_CONNECTION,), (_TOKEN,), expires=True, dynamic_size=CLIENTS_PER_SHARD
+            "priorities", (_CONNECTION,), (TOKEN,), expires=True, dynamic_size=CLIENTS_PER_SHARD
         )
         self.cluster_ips = Set("cluster-ips", frontend[:1])
         self.same_byte = Set("same-byte", (_byte(96), _byte(128)))
         # Apart from the verdict maps, as an element's counter restarts when it is replaced.
         self.counters = Set("traffic", (*frontend, _NUMBER), counted=True)
-        self.ranges = self._range_sets("ranges", _VERDICT)
+        self.ranges = self._range_sets("ranges", VERDICT)
         self.range_keys = self._range_sets("range-keys")
         # nft 0.9.8 crashes on an interval that has a counter. So each range leads to a chain that
         # counts under the range's number.
-        self.range_counting = self._range_sets("range-counting", _VERDICT)
+        self.range_counting = self._range_sets("range-counting", VERDICT)
         key = (self._destination, _NUMBER, _NUMBER)
         self.range_counters = Set("range-traffic", key, counted=True)
 
@@ -300,14 +174,14 @@ class Layout:
         identifier = (_NUMBER, _NUMBER)
         if name.startswith("sticky-clients-"):
             key = (self._source, *(identifier if self.family is Family.IPV4 else ()))
-            return Set(name, key, (_TOKEN,), expires=True, dynamic_size=CLIENTS_PER_SHARD)
+            return Set(name, key, (TOKEN,), expires=True, dynamic_size=CLIENTS_PER_SHARD)
         if name.startswith("sticky-slots-"):
-            return Set(name, (*identifier, _NUMBER), (_TOKEN,), by_pool=True)
+            return Set(name, (*identifier, _NUMBER), (TOKEN,), by_pool=True)
         kind, _, rest = name.partition("endpoints-")
         address = (self._destination, _port(rest[:-3]))
         value = address[:1] if kind.endswith("range-") else address
         if kind.startswith(("pool-", "sticky-")):
-            last = _NUMBER if kind.startswith("pool-") else _TOKEN
+            last = _NUMBER if kind.startswith("pool-") else TOKEN
             return Set(name, (*identifier, last), value, by_pool=True)
         owner = {"": address, "node-port-": address[1:], "range-": (address[0], _NUMBER)}[kind]
         return Set(name, (*owner, _NUMBER), value)

@@ -9,13 +9,16 @@ Each of them gets round the gate, so a table that a stopped kproxy leaves must n
 
 from contextlib import suppress
 
-from kproxy.backends import kube_proxy
-from kproxy.backends.iptables.saved import BUILT_IN
-from kproxy.backends.nftables.kernel import TableLink
-from kproxy.backends.nftables.layout import FRONT_LEASE, NUMBER, TABLE, layout_of
+from kproxy import kube_proxy
+from kproxy.backends.base import TABLE
+from kproxy.backends.nftables.layout import FRONT_LEASE, layout_of
 from kproxy.backends.nftables.skeleton import DSTNAT, RELOAD_LEASE, SRCNAT
 from kproxy.core.net import Family
-from kproxy.host import netlink, nf_tables
+from kproxy.host import netlink
+from kproxy.netfilter import nf_tables
+from kproxy.netfilter.iptables.saved import BUILT_IN
+from kproxy.netfilter.nft.link import TableLink
+from kproxy.netfilter.nft.objects import NUMBER
 
 _SECONDS = 30
 # Seldom, because every commit makes other programs' reads of the ruleset start again.

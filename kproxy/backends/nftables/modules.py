@@ -4,8 +4,8 @@ The kernel refuses a rule with no more than "No such file or directory", so this
 module gets its name.
 """
 
-from kproxy.backends.nftables.layout import Chain
 from kproxy.core.net import Family
+from kproxy.netfilter.nft.objects import Chain
 
 
 def witnesses(family: Family) -> dict[str, Chain]:

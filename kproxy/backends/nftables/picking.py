@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from kproxy.backends.nftables import after_nat
 from kproxy.backends.nftables import layout as nft
-from kproxy.backends.nftables.layout import Argument, Chain, Layout, Set, constant
+from kproxy.backends.nftables.layout import Layout, constant
 from kproxy.backends.nftables.pools import SharedPool
 from kproxy.core.net import Family
 from kproxy.core.plan import Algorithm
+from kproxy.netfilter.nft.objects import NUMBER, Argument, Chain, Set
 
 # Nodes must agree on this across releases, or a client would move when its node is upgraded.
 _HASH_SEED = 0x6B70
@@ -164,7 +165,7 @@ def _key(name: str) -> str:
 
 
 def _numbers(name: str, identifier: bytes) -> dict[str, Argument]:
-    numbers = nft.NUMBER.iter_unpack(identifier[: nft.POOL_ID_SIZE])
+    numbers = NUMBER.iter_unpack(identifier[: nft.POOL_ID_SIZE])
     return {f"{name}{index}": number for index, (number,) in enumerate(numbers)}
 
 

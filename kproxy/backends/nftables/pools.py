@@ -12,11 +12,11 @@ from typing import NamedTuple, TypeAlias
 from zlib import crc32
 
 from kproxy.backends.nftables import layout as nft
-from kproxy.backends.nftables.layout import NUMBER, Elements, Set
 from kproxy.core.net import Address, Family
 from kproxy.core.objects import Key
 from kproxy.core.plan import PortPlan
 from kproxy.core.sorted_addresses import Addresses, difference
+from kproxy.netfilter.nft.objects import NUMBER, Elements, Set
 
 # A set, with some of its old elements and what replaces them.
 Edit: TypeAlias = tuple[Set, Elements, Elements]

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from kproxy.backends.nftables.chains import ChainWriter
-from kproxy.backends.nftables.declare import Wanted
-from kproxy.backends.nftables.kernel import TableLink
-from kproxy.backends.nftables.layout import TABLE, layout_of
-from kproxy.backends.nftables.library import Library
+from kproxy.backends.base import TABLE
+from kproxy.backends.nftables.layout import layout_of
 from kproxy.backends.nftables.translate import Fragment, Translator, sample_chain
 from kproxy.core.plan import Algorithm, NodePlan, ServicePlan
-from kproxy.host.nf_tables import Connection
+from kproxy.netfilter.nf_tables import Connection
+from kproxy.netfilter.nft.chains import ChainWriter
+from kproxy.netfilter.nft.declare import Wanted
+from kproxy.netfilter.nft.library import Library
+from kproxy.netfilter.nft.link import TableLink
 
 REHEARSAL = f"{TABLE}-rehearsal"
 

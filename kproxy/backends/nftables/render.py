@@ -5,24 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from sys import byteorder
 
-from kproxy.backends.base import Listing, Served, owner_label
+from kproxy.backends.base import TABLE, Listing, Served, owner_label
 from kproxy.backends.nftables import skeleton
-from kproxy.backends.nftables.layout import (
-    NUMBER,
-    POOL_ID_SIZE,
-    TABLE,
-    Chain,
-    Elements,
-    Jump,
-    Layout,
-    Set,
-    Value,
-    endpoint_of,
-)
+from kproxy.backends.nftables.layout import POOL_ID_SIZE, Layout, endpoint_of
 from kproxy.backends.nftables.ruleset import Ruleset
 from kproxy.core.net import Address
 from kproxy.core.objects import Key
 from kproxy.core.plan import Frontend, NodePlan, ServicePlan
+from kproxy.netfilter.nft.objects import NUMBER, Chain, Elements, Jump, Set, Value
 
 _CHAIN = re.compile(r"^\tchain (\S+) \{\n(.*?)^\t\}", re.MULTILINE | re.DOTALL)
 _TARGET = re.compile(r"\b(?:goto|jump) (\S+)")

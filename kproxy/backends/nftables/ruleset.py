@@ -7,18 +7,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kproxy.backends.nftables import pools, skeleton
-from kproxy.backends.nftables.layout import (
-    FIRST_SLOT,
-    NUMBER,
-    Chain,
-    Elements,
-    layout_of,
-    slot_elements,
-)
+from kproxy.backends.nftables.layout import FIRST_SLOT, layout_of, slot_elements
 from kproxy.backends.nftables.pools import Edit, PoolSlots
 from kproxy.backends.nftables.translate import Fragment, Translator, Turns
 from kproxy.core.least_connections import CatchUp
 from kproxy.core.plan import Change, NodePlan, ServicePlan
+from kproxy.netfilter.nft.objects import NUMBER, Chain, Elements
 
 
 class Delta(NamedTuple):

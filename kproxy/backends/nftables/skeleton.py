@@ -11,10 +11,7 @@ from kproxy.backends.nftables import after_nat
 from kproxy.backends.nftables.layout import (
     FRONT_LEASE,
     VERSION,
-    Chain,
-    Elements,
     Layout,
-    Set,
     constant,
     layout_of,
     leased,
@@ -22,6 +19,7 @@ from kproxy.backends.nftables.layout import (
 )
 from kproxy.core.net import LOOPBACK, Cidr, Family, Protocol, format_ip
 from kproxy.core.plan import Frontend, NodePlan
+from kproxy.netfilter.nft.objects import Chain, Elements, Set
 
 MARKER_PREFIX = "layout-"
 # A table that has this chain is serving.

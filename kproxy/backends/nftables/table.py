@@ -5,21 +5,22 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from kproxy.backends import adoption
-from kproxy.backends.base import SyncError
-from kproxy.backends.nftables import affinity, pools, sets, skeleton
-from kproxy.backends.nftables.chains import ChainWriter
-from kproxy.backends.nftables.declare import Wanted
-from kproxy.backends.nftables.kernel import TableLink
-from kproxy.backends.nftables.layout import Elements, Set
-from kproxy.backends.nftables.library import Library
+from kproxy.backends.nftables import affinity, pools, skeleton
 from kproxy.backends.nftables.pools import Edit
 from kproxy.backends.nftables.ruleset import Ruleset, names_in
 from kproxy.backends.nftables.translate import Fragment
-from kproxy.backends.pins import sticky_ports
 from kproxy.core.least_connections import CatchUp
 from kproxy.core.objects import Key
+from kproxy.core.pins import sticky_ports
 from kproxy.core.plan import Change, Frontend, NodePlan, ServicePlan, TrafficPolicy
-from kproxy.host.nf_tables import Connection
+from kproxy.netfilter.errors import SyncError
+from kproxy.netfilter.nf_tables import Connection
+from kproxy.netfilter.nft import sets
+from kproxy.netfilter.nft.chains import ChainWriter
+from kproxy.netfilter.nft.declare import Wanted
+from kproxy.netfilter.nft.library import Library
+from kproxy.netfilter.nft.link import TableLink
+from kproxy.netfilter.nft.objects import Elements, Set
 
 # A new table is filled in parts of this many Services, which bounds the memory of a start.
 _SERVICES_PER_PART = 250

@@ -17,7 +17,6 @@ from typing import NamedTuple, TypeAlias
 from kproxy.backends.base import CounterKind, owner_label
 from kproxy.backends.nftables import layout as nft
 from kproxy.backends.nftables import picking, pools, skeleton
-from kproxy.backends.nftables.layout import Chain, Elements, Jump, Set
 from kproxy.backends.nftables.picking import Choice, named
 from kproxy.backends.nftables.pools import SharedPool
 from kproxy.core import balancing
@@ -41,6 +40,7 @@ from kproxy.core.plan import (
     TrafficPolicy,
     Verdict,
 )
+from kproxy.netfilter.nft.objects import Chain, Elements, Jump, Set
 
 # What a counting rule needs to know of a frontend: a range's ports, and else only its verdict map.
 _Counted: TypeAlias = Frontend | Set

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kproxy.backends.nftables.library import Library
 from kproxy.core.net import Family
 from kproxy.diagnosis.tracing import table
 from kproxy.diagnosis.tracing.table import Selector
 from kproxy.errors import KproxyError
-from kproxy.host import netlink, nftrace
-from kproxy.host.nftrace import Event, Packet, Verdict
+from kproxy.host import netlink
+from kproxy.netfilter import nftrace
+from kproxy.netfilter.nft.library import Library
+from kproxy.netfilter.nftrace import Event, Packet, Verdict
 
 # How long to wait for a packet's next event. It comes at once, unless a program queues the packet.
 _CROSSING_SECONDS = 0.2

@@ -9,12 +9,12 @@ import subprocess
 from collections import Counter
 from collections.abc import Iterator
 
-from kproxy.backends.iptables import kernel
-from kproxy.backends.iptables.saved import target
 from kproxy.core.net import Cidr, Family, Protocol
 from kproxy.diagnosis.tracing.rules import Rule, unquoted
 from kproxy.errors import KproxyError
-from kproxy.host.nftrace import Packet
+from kproxy.netfilter.iptables import kernel
+from kproxy.netfilter.iptables.saved import target
+from kproxy.netfilter.nftrace import Packet
 
 _POLICY = re.compile(r":(\S+) (DROP) \[(\d+):\d+\]")
 _RULE = re.compile(r"\[(\d+):\d+\] -A (\S+) ?(.*)")

@@ -9,19 +9,19 @@ from itertools import islice, pairwise
 
 from msgspec import Struct
 
-from kproxy.backends import kube_proxy
-from kproxy.backends.iptables import shared_chains
-from kproxy.backends.iptables.saved import BUILT_IN
-from kproxy.backends.nftables.layout import TABLE
-from kproxy.backends.nftables.library import Library
+from kproxy import kube_proxy
+from kproxy.backends.base import TABLE
 from kproxy.core.net import Address, Family, Protocol, format_ip
 from kproxy.diagnosis import dns
 from kproxy.diagnosis.tracing import legacy, rules, table
 from kproxy.diagnosis.tracing.capture import Capture, PacketTrace, TraceEntry
 from kproxy.diagnosis.tracing.rules import Rule
 from kproxy.host import routes
-from kproxy.host.nftrace import Packet, Verdict
 from kproxy.host.sysctls import conntrack_usage, read_sysctl
+from kproxy.netfilter.iptables import shared_chains
+from kproxy.netfilter.iptables.saved import BUILT_IN
+from kproxy.netfilter.nft.library import Library
+from kproxy.netfilter.nftrace import Packet, Verdict
 
 _PORT_UNREACHABLE = {Family.IPV4: (3, 3), Family.IPV6: (1, 4)}
 _ICMP_ERRORS = {

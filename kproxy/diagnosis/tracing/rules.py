@@ -5,16 +5,17 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from kproxy.backends import kube_proxy
-from kproxy.backends.base import SyncError
-from kproxy.backends.iptables import layout as iptables_layout
-from kproxy.backends.iptables.programs import Programs
-from kproxy.backends.iptables.saved import BUILT_IN
-from kproxy.backends.nftables.layout import TABLE
-from kproxy.backends.nftables.library import Library, ScriptError
+from kproxy import kube_proxy
+from kproxy.backends.base import TABLE
 from kproxy.config.settings import IptablesFlavor
-from kproxy.host import netlink, nf_tables
-from kproxy.host.nftrace import Event
+from kproxy.host import netlink
+from kproxy.netfilter import nf_tables
+from kproxy.netfilter.errors import SyncError
+from kproxy.netfilter.iptables import ownership
+from kproxy.netfilter.iptables.programs import Programs
+from kproxy.netfilter.iptables.saved import BUILT_IN
+from kproxy.netfilter.nft.library import Library, ScriptError
+from kproxy.netfilter.nftrace import Event
 
 FAMILY_NAMES = {1: "inet", 2: "ip", 5: "netdev", 7: "bridge", 10: "ip6"}
 _IP_FAMILIES = {number: family for family, number in netlink.NFPROTO.items()}
@@ -55,7 +56,7 @@ class Rule(Struct, frozen=True):
 
 
 def is_ours(table: str, chain: str) -> bool:
-    return table == TABLE or chain.startswith(iptables_layout.PREFIX)
+    return table == TABLE or chain.startswith(ownership.PREFIX)
 
 
 def unquoted(text: str) -> str:

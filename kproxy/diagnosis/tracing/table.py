@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from kproxy.backends.nftables.layout import layout_of
-from kproxy.backends.nftables.library import Library, ScriptError
 from kproxy.core.net import Family, Protocol, format_ip
 from kproxy.core.plan import Frontend
 from kproxy.errors import KproxyError
+from kproxy.netfilter.nft.library import Library, ScriptError
+from kproxy.netfilter.nft.objects import IP
 
 PREFIX = "kproxy-trace-"
 # The chains that turn tracing on, each for one packet.
@@ -54,11 +54,11 @@ def installed(library: Library, selectors: Sequence[Selector]) -> Iterator[str]:
     try:
         yield name
     finally:
-        library.run([f"delete table {layout_of(each.family).ip} {name}" for each in selectors])
+        library.run([f"delete table {IP[each.family]} {name}" for each in selectors])
 
 
 def script(name: str, selector: Selector) -> Iterator[str]:
-    ip = layout_of(selector.family).ip
+    ip = IP[selector.family]
     yield f"table {ip} {name} {{ flags owner;"
     # With `type` in place of `typeof`, a set made by nft 1.1 crashes nft 1.0.6.
     yield f"set client {{ typeof {ip} saddr . tcp sport; size 1; flags dynamic; }}"
@@ -79,7 +79,7 @@ def script(name: str, selector: Selector) -> Iterator[str]:
 
 
 def _untracked_rules(selector: Selector) -> Iterator[str]:
-    ip = layout_of(selector.family).ip
+    ip = IP[selector.family]
     client = f"{ip} saddr {format_ip(selector.source)} " if selector.source else ""
     for frontend in selector.frontends:
         protocol, port = frontend.protocol, _ports(frontend)
@@ -99,7 +99,7 @@ def _untracked_rules(selector: Selector) -> Iterator[str]:
 
 def _flows(selector: Selector) -> Iterator[str]:
     """Matches for the chosen packet's flow, and for ICMP errors about it."""
-    client = f"ct original {layout_of(selector.family).ip} saddr . ct original proto-src @client"
+    client = f"ct original {IP[selector.family]} saddr . ct original proto-src @client"
     for protocol, port in sorted({(each.protocol, _ports(each)) for each in selector.frontends}):
         yield f"ct protocol {protocol} ct original proto-dst {port} {client}"
 

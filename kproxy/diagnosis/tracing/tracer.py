@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kproxy.backends import kube_proxy
-from kproxy.backends.nftables.library import Library
+from kproxy import kube_proxy
 from kproxy.core.net import Family, Protocol, format_ip
 from kproxy.core.plan import Frontend, FrontendPlan, Refusal
 from kproxy.diagnosis import gaps, words
@@ -15,7 +14,8 @@ from kproxy.diagnosis.tracing.capture import Capture, capture
 from kproxy.diagnosis.tracing.outcome import Outcome, Reader, Result, Step
 from kproxy.diagnosis.tracing.table import Selector
 from kproxy.diagnosis.view import PortView
-from kproxy.host.nftrace import Packet
+from kproxy.netfilter.nft.library import Library
+from kproxy.netfilter.nftrace import Packet
 
 _ARRIVAL_SECONDS = 0.5
 

@@ -1,0 +1,184 @@
+"""Reads and deletes conntrack entries, in the network namespace of the calling thread.
+
+Dumps are streams, so memory does not grow with the table. The kernel filters them by protocol
+(since Linux 5.8) and by status (5.15); the same tests here serve kernels that cannot. It is never
+asked to filter by address: many kernels invert that test for IPv6.
+"""
+
+import errno
+import struct
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from kproxy.core.flows import Flow
+from kproxy.core.net import Address, Family, Protocol
+from kproxy.core.plan import TRANSLATED_LABEL, Frontend
+from kproxy.host import netlink
+from kproxy.host.netlink import attribute, nested
+
+# Names and numbers from linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_common.h.
+_GET, _DELETE = 0x101, 0x102
+_TUPLE_ORIG, _TUPLE_REPLY, _STATUS, _PROTOINFO, _FILTER, _STATUS_MASK = 1, 2, 3, 4, 25, 26
+_ZONE, _LABELS = 18, 22
+_TUPLE_PROTO, _PROTO_NUM = 2, 1
+_FILTER_ORIG_FLAGS, _FILTER_BY_PROTO_NUM = 1, 1 << 3
+_SEEN_REPLY, _DST_NAT = 1 << 1, 1 << 5
+# The state is the first attribute of the protocol's, behind three headers.
+_STATE_OFFSET = 12
+_ESTABLISHED = {Protocol.TCP: 3, Protocol.SCTP: 4}
+# TIME_WAIT and CLOSE for TCP; CLOSED and SHUTDOWN_ACK_SENT for SCTP.
+_CLOSED = {Protocol.TCP: (7, 8), Protocol.SCTP: (1, 7)}
+
+# Few enough that a failure for each fits the default receive buffer, and that packing them holds
+# the interpreter for well under a millisecond.
+_DELETES_PER_SEND = 128
+
+_PROTOCOLS = {protocol.value: protocol for protocol in Protocol}
+_ATTRIBUTE = struct.Struct("=HH")
+_U32 = struct.Struct("!I")
+# A tuple always starts with source, destination, protocol and ports, each behind its header.
+_ORIGINAL = {f: struct.Struct(f"!12x{f.size}s4x{f.size}s8xB7xH6xH") for f in Family}
+_REPLY = {f: struct.Struct(f"!12x{f.size}s{f.size + 20}xH") for f in Family}
+
+
+def flows(family: Family, protocol: Protocol, *, unanswered: bool = False) -> Iterator[Flow]:
+    """The protocol's entries in every zone: all, or only those that have seen no reply."""
+    filters = nested(_TUPLE_ORIG, nested(_TUPLE_PROTO, attribute(_PROTO_NUM, bytes([protocol]))))
+    flags = struct.pack("=I", _FILTER_BY_PROTO_NUM)
+    filters += nested(_FILTER, attribute(_FILTER_ORIG_FLAGS, flags))
+    if unanswered:
+        filters += _with_status(0, mask=_SEEN_REPLY)
+    for flow in _dump(family, filters):
+        if flow.destination.protocol is protocol and not (unanswered and flow.answered):
+            yield flow
+
+
+def active_flows(family: Family) -> Iterator[Flow]:
+    """Translated entries: established TCP and SCTP connections, and all UDP flows."""
+    return filter(is_active, translated_flows(family))
+
+
+def translated_flows(family: Family) -> Iterator[Flow]:
+    return (f for f in _dump(family, _with_status(_DST_NAT, mask=_DST_NAT)) if f.translated)
+
+
+def is_active(flow: Flow) -> bool:
+    established = _ESTABLISHED.get(flow.destination.protocol)
+    return established is None or _state(flow) == established
+
+
+def is_labelled(flow: Flow) -> bool:
+    """Whether the entry has the label that kproxy's rules set when they translate.
+
+    Open vSwitch fills all of the label's bits with its own data, but only in zones of its own.
+    """
+    found = netlink.attributes(flow.handle)
+    if _LABELS not in found or _ZONE in found:
+        return False
+    words = memoryview(found[_LABELS]).cast("L")
+    index, bit = divmod(TRANSLATED_LABEL, 8 * words.itemsize)
+    return bool(words[index] >> bit & 1)
+
+
+def identity(flow: Flow) -> int:
+    """A hash of the client's addresses and ports, which tells one dump's flows in the next."""
+    return hash(flow.handle[: _ATTRIBUTE.unpack_from(flow.handle)[0]])
+
+
+def all_flows(family: Family) -> Iterator[Flow]:
+    return _dump(family, b"")
+
+
+def is_closed(flow: Flow) -> bool:
+    """Whether the connection is over, and its entry only waits to expire."""
+    closed = _CLOSED.get(flow.destination.protocol)
+    return closed is not None and _state(flow) in closed
+
+
+def reread(family: Family, flow: Flow) -> Flow | None:
+    """The entry that now has this flow's addresses, if any."""
+    request = netlink.message(_GET, netlink.ACK, netlink.NFPROTO[family], _handle(flow))
+    with netlink.Socket() as socket:
+        try:
+            return next(parse(family, socket.query(request)), None)
+        except FileNotFoundError:
+            return None
+
+
+def delete(family: Family, stale: Iterable[Flow]) -> int:
+    """Delete entries; return how many were still there.
+
+    A handle holds the entry's zone and ID, so a newer flow with the same addresses is spared.
+    """
+    nfproto = netlink.NFPROTO[family]
+    requests = (netlink.message(_DELETE, 0, nfproto, _handle(flow)) for flow in stale)
+    deleted = 0
+    with netlink.Socket() as socket:
+        while batch := list(islice(requests, _DELETES_PER_SEND)):
+            failures = socket.submit(b"".join(batch))
+            for _, error in failures:
+                # Some kernels answer EBUSY for as long as an entry is offloaded.
+                if error.errno not in (errno.ENOENT, errno.EBUSY):
+                    raise error
+            deleted += len(batch) - len(failures)
+    return deleted
+
+
+def parse(family: Family, entries: Iterable[bytes]) -> Iterator[Flow]:
+    """Read the entries of TCP, UDP and SCTP flows, taking only the few fields that matter."""
+    header, original, reply = _ATTRIBUTE.unpack_from, _ORIGINAL[family], _REPLY[family]
+    try:
+        for entry in entries:
+            offset, kind = header(entry)
+            if kind != _TUPLE_ORIG | netlink.NESTED:
+                raise _malformed()
+            source, ip, number, source_port, port = original.unpack_from(entry)
+            protocol = _PROTOCOLS.get(number)
+            if protocol is None:
+                continue
+            length, kind = header(entry, offset)
+            if kind != _TUPLE_REPLY | netlink.NESTED:
+                raise _malformed()
+            target = Address(*reply.unpack_from(entry, offset))
+            while kind != _STATUS:
+                if length < _ATTRIBUTE.size:
+                    raise _malformed()
+                offset += (length + 3) & ~3
+                length, kind = header(entry, offset)
+            answered = bool(_U32.unpack_from(entry, offset + 4)[0] & _SEEN_REPLY)
+            yield Flow(source, source_port, Frontend(ip, protocol, port), target, answered, entry)
+    except struct.error:
+        raise _malformed() from None
+
+
+def _dump(family: Family, filters: bytes) -> Iterator[Flow]:
+    request = netlink.message(_GET, netlink.DUMP, netlink.NFPROTO[family], filters)
+    with netlink.Socket() as socket:
+        yield from parse(family, socket.query(request))
+
+
+def _with_status(status: int, mask: int) -> bytes:
+    return attribute(_STATUS, _U32.pack(status)) + attribute(_STATUS_MASK, _U32.pack(mask))
+
+
+def _state(flow: Flow) -> int | None:
+    entry, offset, last = flow.handle, 0, len(flow.handle) - _STATE_OFFSET
+    while offset < last:
+        length, kind = _ATTRIBUTE.unpack_from(entry, offset)
+        if kind == _PROTOINFO | netlink.NESTED:
+            return entry[offset + _STATE_OFFSET]
+        if length < _ATTRIBUTE.size:
+            raise _malformed()
+        offset += (length + 3) & ~3
+    return None
+
+
+def _handle(flow: Flow) -> bytes:
+    if not flow.handle:
+        # A delete that names no entry would flush the whole table.
+        raise ValueError(f"the flow to {flow.destination} was not read from the kernel")
+    return flow.handle
+
+
+def _malformed() -> OSError:
+    return OSError(errno.EBADMSG, "malformed conntrack entry")

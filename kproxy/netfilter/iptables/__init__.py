@@ -1,0 +1,1 @@
+"""iptables in either flavour: its programs, and quick looks at its tables."""

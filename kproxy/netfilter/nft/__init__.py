@@ -1,0 +1,1 @@
+"""nftables: chains through libnftables, and sets and elements as netlink messages."""
