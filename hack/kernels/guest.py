@@ -23,12 +23,14 @@ _TAP = "guest"
 # With addresses that stay the same, qemu translates a program once and not at each start.
 _FOR_SPEED = "norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests"
 _COMPLAINT = re.compile(r"^\[[ \d.]+\] (?:WARNING: |BUG: |kernel BUG |Oops).*", re.MULTILINE)
+# kube-proxy's IPVS mode would load br_netfilter in mid-test, with its first external IP. Networks
+# that were built without that module would then refuse every frame on their LAN.
 _SCRIPT = """\
 exec </dev/null >/dev/ttyS1 2>&1
 stty -F /dev/ttyS1 -opost
 {exports}
 ln -s {modules} /lib/modules/
-modprobe --all virtio_net sctp && cd {directory} && {command}
+modprobe --all virtio_net sctp br_netfilter && cd {directory} && {command}
 echo $? >{status}
 stty -F /dev/ttyS1 opost  # waits for the output to drain
 exec busybox reboot -f
