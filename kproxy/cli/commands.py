@@ -67,7 +67,7 @@ _INPUT = (
 _NODE = Option("node", "", types.NODE_NAME, "",
                "the node to answer for; short for --hostname-override")
 _NODES = (
-    Option("node", "", types.NODE_NAME, "", "run on this node, through kubectl"),
+    Option("node", "", types.NODE_NAME, "", "run on this node, through the API server"),
     Option("all-nodes", "", types.BOOL, False, "run on every node, and group those that agree"),
     Option("proxy-namespace", "", _NAMESPACE, "kube-system", "where the proxy's pods are"),
 )

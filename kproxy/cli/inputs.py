@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from kproxy import logs
 from kproxy.backends import modes
-from kproxy.cli import laptop, terminal
+from kproxy.cli import cluster_settings, terminal
 from kproxy.cli.daemon_settings import choice_beside, config_beside, settings_beside
 from kproxy.config.options import OPTIONS
 from kproxy.config.settings import Logging, Mode, Settings
@@ -56,9 +56,9 @@ class Inputs:
         connection = settings.connection
         # Files stand alone unless a cluster is named; $KUBECONFIG is set on too many machines.
         named = connection.kubeconfig or connection.master or self.daemon
-        named = named or flags["--context"] or flags[laptop.KUBECONFIG]
+        named = named or flags["--context"] or flags[cluster_settings.KUBECONFIG]
         self.uses_api = not settings.manifests and bool(named or not self._files)
-        self.settings = replace(settings, connection=laptop.connection(flags, connection))
+        self.settings = replace(settings, connection=cluster_settings.connection(flags, connection))
         # Where the settings came from, if that is not plain.
         self.settings_notes: list[str] = []
         self.config_map_warnings: list[str] = []
@@ -72,9 +72,11 @@ class Inputs:
     @cached_property
     def namespace(self) -> str:
         """For a name that has none."""
-        named = self.flags["--context"] or self.flags[laptop.KUBECONFIG]
+        named = self.flags["--context"] or self.flags[cluster_settings.KUBECONFIG]
         own_context = self.uses_api and (named or not self.daemon)
-        return laptop.namespace(self.flags, self.settings.connection if own_context else None)
+        return cluster_settings.namespace(
+            self.flags, self.settings.connection if own_context else None
+        )
 
     @property
     def wants_json(self) -> bool:
@@ -196,11 +198,11 @@ class Inputs:
         connection, config = self.settings.connection, None
         # Reading the objects fails in the same way, and that is reported.
         with suppress(KproxyError), terminal.progress("Reading the proxy's settings"):
-            config = asyncio.run(laptop.read_cluster_config(connection))
+            config = asyncio.run(cluster_settings.read_cluster_config(connection))
         if not config:
             return
         try:
-            settings, self.config_map_warnings = laptop.settings_from(config, self.flags)
+            settings, self.config_map_warnings = cluster_settings.settings_from(config, self.flags)
         except KproxyError as error:
             self.settings_notes.append(f"cannot use the cluster's settings: {error}")
         else:

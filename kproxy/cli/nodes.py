@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from kproxy.cli import core_api, laptop, proxy_pods, report, terminal
+from kproxy.cli import cluster_settings, core_api, proxy_pods, report, terminal
 from kproxy.cli.proxy_pods import TIME_LIMIT_SECONDS
 from kproxy.cli.terminal import Color, paint
 from kproxy.config.settings import ClientConnection
@@ -52,10 +52,10 @@ def run(command: str, flags: Values, arguments: Sequence[str]) -> int:
     if flags["--node"] and flags["--all-nodes"]:
         raise KproxyError("give either --node or --all-nodes")
     # As with kubectl's --server, --master replaces only the address in ~/.kube/config.
-    connection = laptop.connection(flags, ClientConnection())
+    connection = cluster_settings.connection(flags, ClientConnection())
     connection = replace(connection, master=flags["--master"])
     if arguments:
-        namespace = laptop.namespace(flags, connection)
+        namespace = cluster_settings.namespace(flags, connection)
         arguments = [str(targets.parse_target(arguments[0], namespace))]
     answers = asyncio.run(_collect(connection, command, flags, arguments))
     if all(answer.is_inaccessible for answer in answers.values()):
