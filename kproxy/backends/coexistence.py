@@ -76,7 +76,7 @@ class Coexistence(SupportingRules):
         with suppress(SyncError, OSError):  # The first `update` tries again, and reports.
             if not kube_proxy.has_synced(self._family):
                 with suppress(SyncError):
-                    if self._companion.add_gate():
+                    if node.like_iptables and self._companion.add_gate():
                         return
                 self._gate.open()
 
@@ -112,7 +112,7 @@ class Coexistence(SupportingRules):
             return
         with self._attempt(self._rules[self._flavor], f"iptables-{self._flavor} rules"):
             self._companion.ensure(applied.node, applied.health_check_ports, Role.TAKING_OVER)
-        self._leases.renew(has_iptables_gate=self._companion.has_gate)
+        self._renew_leases()
         try:
             yield
         finally:
@@ -146,8 +146,13 @@ class Coexistence(SupportingRules):
         repaired = needs_gate and node.capabilities.labels and self._gate.open()
         if has_gate and not needs_gate:
             self._gate.remove()
-        self._leases.renew(has_iptables_gate=has_gate)
+        self._renew_leases()
         return repaired
+
+    def _renew_leases(self) -> None:
+        self._leases.renew(
+            ahead_of_iptables=any(c.exposes_services for c in self._companions.values())
+        )
 
     def _others_committed(self) -> bool:
         seen, self._commits_seen = self._commits_seen, self._nf_tables.foreign_commits()

@@ -163,11 +163,11 @@ class SyncLoop:
     async def _poll(self, listener: SyncListener) -> None:
         for poll in count(1):
             await asyncio.sleep(FLUSH_POLL_SECONDS)
-            if await self._worker.run(self._reconciler.maintain):
-                self._metrics.repaired("flush")
-                listener.repaired()
             if await self._worker.run(self._reconciler.flushed):
                 await self._repair("flush", _FLUSHED)
+            elif await self._worker.run(self._reconciler.maintain):
+                self._metrics.repaired("flush")
+                listener.repaired()
             elif poll % _POLLS_PER_REMOVAL == 0:
                 try:
                     await self._worker.run(self._reconciler.remove_unused)

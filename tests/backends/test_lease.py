@@ -43,21 +43,21 @@ def seconds_left(netns):
     ],
 )
 def test_only_another_tables_nat_chain_at_a_standard_priority_needs_it(netns, lease, chain, taken):
-    lease.renew(has_iptables_gate=True)
+    lease.renew(ahead_of_iptables=False)
     add_chain(netns, *chain)
-    lease.renew(has_iptables_gate=True)
+    lease.renew(ahead_of_iptables=False)
     assert bool(seconds_left(netns)) == taken
 
 
 def test_it_is_taken_where_no_iptables_rule_keeps_later_nat_off_services(netns, lease):
-    lease.renew(has_iptables_gate=False)
+    lease.renew(ahead_of_iptables=True)
     assert seconds_left(netns)
 
 
 def test_it_is_renewed_before_it_runs_out_and_can_be_given_up(netns, lease):
     add_chain(netns, "ip theirs")
     netns.run("nft", "add element ip kproxy lease { 0 timeout 10s }")
-    lease.renew(has_iptables_gate=True)
+    lease.renew(ahead_of_iptables=False)
     assert seconds_left(netns) > 10
     lease.release()
     assert "expires" not in netns.run("nft", "list set ip kproxy lease")

@@ -51,3 +51,10 @@ def test_a_saved_ruleset_loads_and_the_next_start_repairs_it(fresh_cluster):
     reboot()
     assert rules.kproxy(proxy, "--cleanup").returncode == 0
     assert not re.search("kproxy|kube", proxy.run("nft", "list", "ruleset"), re.IGNORECASE)
+
+
+@pytest.mark.setups("nftables")
+def test_an_explicit_mode_leaves_a_host_without_iptables_no_rule_of_it(fresh_cluster, netns):
+    proxy, nft = fresh_cluster.proxy, releases.nft("1.1.3")  # it has none of iptables' plugins
+    netns.run(*nft, "-f", "-", input=proxy.run(*nft, "list", "ruleset"))
+    assert "table ip kproxy" in netns.run(*nft, "list", "tables")

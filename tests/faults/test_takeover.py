@@ -67,6 +67,9 @@ def test_handing_back_to_kube_proxy_and_taking_over_again(
     # kube-proxy's nftables mode deletes the iptables chains before it has written its own rules.
     has_gap = their_mode == "nftables" and ours.setup is not NFTABLES
 
+    wait.until(lambda: "KUBE-SERVICES" in ours.run("ip6tables-save"), "the gate in iptables")
+    wait.until(lambda: "KUBE-SERVICES" in ours.run("iptables-save"), "the gate in iptables")
+
     with nothing_lost(workload.stream(RATE)) as stream:
         ours.process.stop()
         stream.lap()

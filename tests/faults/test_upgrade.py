@@ -102,4 +102,4 @@ def test_cleanup_removes_what_any_release_left(fresh_cluster, release, mode_flag
         assert rules.kproxy(proxy, "--cleanup").returncode == 0
         left = saved_iptables(proxy) + proxy.run("nft", "list", "tables")
         assert "kproxy" not in left.lower()
-        assert "KUBE-" not in left
+        assert "kube-" not in left.lower()

@@ -171,6 +171,14 @@ def test_an_accept_in_front_of_the_proxy_exempts_an_address(cluster, family, has
 
 
 @like_iptables
+def test_an_accept_in_front_of_the_proxy_exempts_from_masquerade(cluster, family):
+    service = cluster.service("a1", type="NodePort")
+    cluster.expect("outside", service.node_port, {"a1"}, masqueraded=True)
+    add_rule(cluster, f"-t nat -I POSTROUTING -d {cluster.address('a1')} -j ACCEPT")
+    cluster.expect("outside", service.node_port, {"a1"}, masqueraded=False)
+
+
+@like_iptables
 def test_others_can_ask_for_masquerade_through_kube_mark_masq(cluster, family):
     target = Target(cluster.address("a1"), 8080)
     cluster.expect("outside", target, {"a1"}, masqueraded=False)

@@ -44,11 +44,17 @@ class Companion:
         self._written: dict[str, Chains] = {}
         self._fingerprints: dict[str, object] = {}
         self._yielded: set[str] = set()
+        self._has_others_nat = False
 
     @property
     def has_gate(self) -> bool:
         """Whether the last `ensure` left the rule that lets the nftables table translate."""
         return shared_chains.SERVICES in self._written.get("nat", ())
+
+    @property
+    def exposes_services(self) -> bool:
+        """Whether other programs have nat rules that no rule of ours keeps off Services."""
+        return self._has_others_nat and not self._written.get("nat")
 
     @property
     def has_yielded(self) -> bool:
@@ -94,6 +100,8 @@ class Companion:
     ) -> bool:
         written, fingerprint = self._written.pop(table, None), self._fingerprint(table)
         found = self._read(table) if fingerprint else {}
+        if table == "nat":
+            self._has_others_nat = _has_others_nat(found)
         self._yielded.discard(table)
         if not role.may_write(table, found):
             self._yielded.add(table)
@@ -101,7 +109,7 @@ class Companion:
         elif self._is_nodes:
             wanted = self._in_shared_chains(table, node, health_ports)
         else:
-            wanted = self._in_other_flavor(table, node, health_ports, found)
+            wanted = self._in_other_flavor(table, node, health_ports)
         before = _ours(found, wanted)
         if before != wanted:
             self._programs.restore([transaction(table, before, wanted, found)])
@@ -114,8 +122,12 @@ class Companion:
         self, table: str, node: NodePlan, health_ports: Collection[int]
     ) -> Chains:
         if table == "nat":
-            gate = _gate() if self._can_label(node) else {}
-            return gate | _masquerading(node) if node.like_iptables else gate
+            if not self._can_label(node):
+                return {}
+            if node.like_iptables:
+                return _gate() | _masquerading(node)
+            # On a host without iptables, nft could not load a saved ruleset that had this rule.
+            return _gate() if self._has_others_nat or host.has_kubelets_chains(self._flavor) else {}
         if not node.like_iptables:
             return {}
         if table == "mangle":
@@ -128,10 +140,8 @@ class Companion:
         }
         return shared_chains.with_jumps(_accepting(node, health_ports), shared)
 
-    def _in_other_flavor(
-        self, table: str, node: NodePlan, health_ports: Collection[int], found: Chains
-    ) -> Chains:
-        if table == "nat" and _has_others_nat(found) and self._can_label(node):
+    def _in_other_flavor(self, table: str, node: NodePlan, health_ports: Collection[int]) -> Chains:
+        if table == "nat" and self._has_others_nat and self._can_label(node):
             jump = (_jump(_SKIP),)
             return {_SKIP: (_skip_services(),), "PREROUTING": jump, "OUTPUT": jump}
         chains: Chains = {}
@@ -170,7 +180,8 @@ def _kube_proxys_chains(table: str) -> tuple[str, ...]:
 
 def _has_others_nat(found: Chains) -> bool:
     rules = (rule for hook in ownership.HOOKS["nat"] for rule in found.get(hook, ()))
-    return any(not target(rule).startswith(ownership.PREFIX) for rule in rules)
+    ours = (ownership.PREFIX, *shared_chains.BY_TABLE["nat"])
+    return any(not target(rule).startswith(ours) for rule in rules)
 
 
 def _skip_services() -> str:
@@ -185,9 +196,11 @@ def _gate() -> Chains:
 
 def _masquerading(node: NodePlan) -> Chains:
     mark = f"{node.masquerade_mark:#x}"
+    # nftables does the masquerading, because nft 1.1.3 cannot load its own listing of ip6tables'
+    # MASQUERADE, and a saved firewall would then be lost.
     chains = {
         ownership.MARK_MASQ: skeleton.marking(node),
-        _POSTROUTING: (f"-j MARK --set-xmark 0x0/{mark}", skeleton.MASQUERADE),
+        _POSTROUTING: (f"{labels.set_in_iptables(labels.MASQUERADE)} -j ACCEPT",),
     }
     if_marked = f"-m mark --mark {mark}/{mark} {_jump(_POSTROUTING)}"
     return shared_chains.with_jumps(chains, {shared_chains.POSTROUTING: if_marked})

@@ -35,11 +35,11 @@ class Leases:
         self._chains_seen_at: int | None = None
         self._has_other_chains = False
 
-    def renew(self, *, has_iptables_gate: bool) -> None:
+    def renew(self, *, ahead_of_iptables: bool) -> None:
         """Hold those that the node's other chains call for."""
         if (commits := self._connection.foreign_commits()) != self._chains_seen_at:
             self._has_other_chains, self._chains_seen_at = self._find_other_chains(), commits
-        self._hold(FRONT_LEASE, self._has_other_chains or not has_iptables_gate)
+        self._hold(FRONT_LEASE, self._has_other_chains or ahead_of_iptables)
         self._hold(RELOAD_LEASE, True)
 
     def release(self) -> None:

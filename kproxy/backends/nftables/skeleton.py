@@ -188,8 +188,12 @@ def _source_nat(layout: Layout, node: NodePlan) -> Iterator[Chain]:
     sets = (layout.lease,) if node.like_iptables else ()
     yield Chain("postrouting-early", early, _hook("nat", "postrouting", SRCNAT - 1), sets)
     if node.like_iptables:
-        # An iptables rule masquerades. This serves while a firewall's reload has wiped that.
-        late = (f"ct status dnat {marked}",)
+        # With no label at all, a firewall's reload has wiped the rule that would ask for this.
+        by_label = (
+            f"ct label {labels.MASQUERADE} {marked}",
+            f"ct label {labels.IPTABLES_LOADED} return",
+        )
+        late = (*by_label * node.capabilities.labels, f"ct status dnat {marked}")
         yield Chain("postrouting", late, _hook("nat", "postrouting", SRCNAT + 1))
 
 

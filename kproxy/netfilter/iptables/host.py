@@ -49,6 +49,11 @@ def detect_flavor() -> tuple[IptablesFlavor, str]:
     return IptablesFlavor.NFT, "the host has no rules yet"
 
 
+def has_kubelets_chains(flavor: IptablesFlavor) -> bool:
+    """Whether kubelet has used this flavour, which shows that the host has iptables."""
+    return any(kernel.has_chain(family, flavor, "mangle", *_KUBELET_CHAINS) for family in Family)
+
+
 def guards_loopback() -> bool:
     """Whether kubelet has the rule that makes `route_localnet` safe."""
     return any(kernel.has_chain(Family.IPV4, f, "filter", "KUBE-FIREWALL") for f in IptablesFlavor)
