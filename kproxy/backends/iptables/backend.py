@@ -25,6 +25,7 @@ from kproxy.core.net import Family
 from kproxy.core.objects import Key
 from kproxy.core.plan import Capabilities, Change, Frontend, NodePlan, ServicePlan
 from kproxy.errors import KproxyError
+from kproxy.netfilter import recent
 from kproxy.netfilter.errors import SyncError, UnsupportedError
 from kproxy.netfilter.iptables import kernel, ownership, shared_chains
 from kproxy.netfilter.iptables.programs import Programs, RestoreError
@@ -47,6 +48,8 @@ class IptablesBackend:
     ) -> None:
         self._family, self._flavor = family, flavor
         self._programs = Programs(family, flavor)
+        # The one entry of a `recent` list whose rules mask the whole address away.
+        self._any_client = bytes(family.size)
         self._metrics = metrics_in(registry)
         self._ruleset: Ruleset | None = None
         # None whenever we do not know what the kernel holds.
@@ -157,12 +160,12 @@ class IptablesBackend:
                 for endpoint in pool.endpoints:
                     hits = layout.MAX_HITS - due[endpoint] if due[endpoint] else 0
                     name = layout.turns_list(frontend, pool, endpoint)
-                    kernel.set_recent_hits(name, bytes(self._family.size), hits)
+                    recent.edit(name, remove=[self._any_client], add=[self._any_client] * hits)
         except OSError as error:
             raise SyncError(f"cannot write the turns of least connections: {error}") from None
 
     def renew_ejections(self) -> None:
-        kernel.refresh_recent(layout.EJECTION_LEASE, bytes(self._family.size))
+        recent.edit(layout.EJECTION_LEASE, add=[self._any_client], remove=())
 
     def remove_unused(self) -> None:
         """Nothing is left over: iptables can delete a chain in the sync that unhooks it."""

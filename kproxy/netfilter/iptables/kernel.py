@@ -8,16 +8,13 @@ import socket
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from kproxy.config.settings import IptablesFlavor
-from kproxy.core.net import Family, format_ip
+from kproxy.core.net import Family
 from kproxy.host import modules, netlink
 from kproxy.netfilter import nf_tables
-
-RECENT_LISTS = Path("/proc/thread-self/net/xt_recent")
 
 _PROXY_CHAIN = re.compile(rb"((?:KUBE|KPROXY)-[A-Z-]+)\0")
 _NFT_COMPAT = 11 << 8
@@ -150,22 +147,6 @@ def has_extension(family: Family, flavor: IptablesFlavor, name: str) -> bool:
         # This means that it has other revisions than the one asked for.
         return error.errno == errno.EPROTONOSUPPORT
     return True
-
-
-def refresh_recent(name: str, ip: bytes) -> None:
-    """Note an address as just seen in a `recent` list, if some rule names that list."""
-    with suppress(FileNotFoundError), (RECENT_LISTS / name).open("r+") as entries:
-        entries.write(f"+{format_ip(ip)}\n")
-
-
-def set_recent_hits(name: str, ip: bytes, hits: int) -> None:
-    """Leave a `recent` list with this many hits for one address, if some rule names that list."""
-    with suppress(FileNotFoundError), (RECENT_LISTS / name).open("r+b", buffering=0) as entries:
-        entries.write(b"/\n")
-        hit = f"+{format_ip(ip)}\n".encode()
-        for _ in range(hits):
-            entries.seek(0)  # The kernel takes one command at a time, and only at the start.
-            entries.write(hit)
 
 
 def nft_rules(family: Family, table: str) -> Iterator[bytes]:
