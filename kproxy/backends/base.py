@@ -63,7 +63,7 @@ class Backend(Protocol):
         """Find what the kernel can do, changing nothing; raise `KproxyError` if it cannot serve."""
 
     def prepare(self) -> None:
-        """What of `probe` cannot be done without a trace. Only the daemon calls it."""
+        """Make the checks that change the kernel, such as by loading a table. For the daemon."""
 
     def resync(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> set[Frontend]:
         """Make the kernel match the plans, whatever it holds, with no gap in service.

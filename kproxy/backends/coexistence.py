@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 # Looking for other tables' chains reads the list of every chain on the node.
 _LEASE_SECONDS = 2
 _MAX_RETRY_SECONDS = 5
-# Fewer are usual while a firewall reloads, as chains go between our read and our write.
+# A failure or two is usual while a firewall reloads, as chains go between a read and a write.
 _FAILURES_TO_WARN = 3
 
 

@@ -63,7 +63,8 @@ async def serve(describe: Callable[[], DaemonInfo], take_snapshot: Callable[[], 
             while True:
                 caller, _ = await loop.sock_accept(listener)
                 with suppress(OSError):
-                    # In one go, so that no caller can keep the others waiting.
+                    # The line is sent in one call, so that a caller that does not read holds up
+                    # nobody.
                     caller.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MAX_INFO_BYTES)
                     caller.send(msgspec.json.encode(describe()) + b"\n")
                 if _is_trusted(caller):

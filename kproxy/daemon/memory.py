@@ -1,4 +1,4 @@
-"""Keeps the first sync quick, and what it leaves behind out of the way."""
+"""Tunes the garbage collector and the allocator, so that neither delays a sync."""
 
 import asyncio
 import ctypes
@@ -11,13 +11,13 @@ _TRIM_SECONDS = 30
 
 
 def expect_growth() -> None:
-    """Nearly all that a start allocates lasts, so looking for garbage among it only costs time."""
+    """Turn the collector off for the start, which allocates much and leaves little garbage."""
     gc.set_threshold(*_STARTING_THRESHOLDS)
 
 
 async def settle() -> None:
-    """Run from when the cluster is loaded."""
-    # A collection that walked it all again would stall a sync.
+    """Turn the collector on again, and return freed memory. Run it after the first sync."""
+    # What the start allocated is frozen, because a collection that walked it would stall a sync.
     gc.freeze()
     gc.set_threshold(*_USUAL_THRESHOLDS)
     # glibc keeps the freed space of lists, full syncs and TLS buffers unless asked; musl cannot be.

@@ -132,7 +132,7 @@ class Proxier:
             for warning in after.warnings if after else ():
                 if after and not (before and warning in before.warnings):
                     self._warn(after, warning)
-        # Only now, because the rules hold the guard that makes it safe.
+        # route_localnet is set only now, because the rules hold the guard that makes it safe.
         if synced.applied.node.localhost_node_ports and not self.has_synced():
             await self._worker.run(sysctls.enable_route_localnet)
 

@@ -1,1 +1,1 @@
-"""The node's kernel, apart from its rules: netlink, conntrack, addresses and sysctls."""
+"""The node's kernel, apart from its packet filter: netlink, addresses, routes and sysctls."""

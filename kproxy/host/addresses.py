@@ -69,7 +69,7 @@ def _ip(entry: Any) -> bytes:
 
 
 class LazyLocalIps:
-    """`local_ips`, read when it is first looked in."""
+    """The node's addresses, which are read only when the first one is looked up."""
 
     def __init__(self, family: Family) -> None:
         self._family = family

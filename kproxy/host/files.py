@@ -10,7 +10,7 @@ _CLOSE_ON_EXEC = 1
 
 
 def unnamed_file(label: str) -> IO[bytes]:
-    """In memory on Linux. It can be opened again as /dev/fd/N."""
+    """A file with no name, in memory on Linux. It can be opened again as /dev/fd/N."""
     if sys.platform != "linux":
         return tempfile.TemporaryFile()
     # Pythons built for an old glibc, such as conda's, have no os.memfd_create.

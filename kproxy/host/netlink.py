@@ -116,7 +116,7 @@ class Socket:
     def __init__(self, protocol: int = _NETLINK_NETFILTER) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
         self._socket.settimeout(_TIMEOUT_SECONDS)
-        # Without this, each error would carry a copy of the message that caused it.
+        # Without this option, each error would carry a copy of the message that caused it.
         self._socket.setsockopt(_SOL_NETLINK, _CAP_ACK, 1)
         # Whether the last dump raced with a change, and so may have gaps or repeats.
         self.interrupted = False

@@ -20,7 +20,7 @@ class Route(NamedTuple):
 
 
 def route_to(ip: bytes, mark: int = 0) -> Route:
-    """As `ip route get`. A missing, blackhole or prohibit route raises the kernel's errno."""
+    """The route to an address. A missing, blackhole or prohibit route raises the kernel's errno."""
     marked = {"mark": mark} if mark else {}
     [route] = iproute.dump(lambda routes: routes.route("get", dst=format_ip(ip), **marked))
     gateway = route.get("RTA_GATEWAY")
@@ -38,7 +38,7 @@ def neighbours() -> dict[bytes, bool]:
 
 
 def link_kind(index: int) -> str:
-    """Such as "veth" or "bridge"; empty for hardware."""
+    """An interface's kind, such as "veth" or "bridge". It is empty for hardware."""
     [link] = iproute.dump(lambda routes: routes.get_links(index))
     return link.get(("IFLA_LINKINFO", "IFLA_INFO_KIND")) or ""
 

@@ -83,7 +83,7 @@ def _read(path: Path) -> int | None:
 
 
 def _raise_to(path: Path, value: int) -> bool:
-    """A limit is never lowered: someone raised it for a reason, and entries may be in use."""
+    """Raise a limit. It is never lowered, because someone may have raised it for a reason."""
     return (_read(path) or 0) >= value or _set(path, value)
 
 

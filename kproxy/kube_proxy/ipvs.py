@@ -48,7 +48,7 @@ _FILTER_CHAINS = (
     "KUBE-PROXY-FIREWALL",
     "KUBE-SOURCE-RANGES-FIREWALL",
 )
-# Changes between pauses, in which a sync gets its turn.
+# How many changes are made before a pause, in which a sync can have the worker.
 _STEP = 100
 # nftables lets go of a deleted rule's ipset a moment after the commit.
 _RELEASE_TRIES, _RELEASE_SECONDS = 20, 0.1
@@ -57,7 +57,7 @@ _T = TypeVar("_T")
 
 
 class SetsInUseError(SyncError):
-    """All else has gone."""
+    """kube-proxy's ipsets cannot be deleted, though the rest of its IPVS mode has been."""
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(
@@ -131,13 +131,13 @@ class Drain(NamedTuple):
         return not (self.connections or self.sources)
 
     def cut_short(self) -> "Drain":
-        """The same, with no connection worth waiting for."""
+        """The same drain as if no connection were left, so that everything is removed at once."""
         return Drain({server: [] for server in self.servers}, self.routes, set())
 
     def remove_idle(self) -> Iterator[None]:
         """Delete all that no connection needs, pausing now and then."""
         busy = _busy(self.servers)
-        # What our rules pass over, such as a Service that is deleted later, must not be scheduled.
+        # IPVS must take no new connection that our rules leave alone, as for a deleted Service.
         open_reals = ((s, real.address) for s in busy for real in self.servers[s] if real.weight)
         for reals in _steps(open_reals):
             ipvs.quiesce(reals)

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class IpvsDrain:
-    """The kernel holds all of a drain's progress, so the next kproxy goes on where this stopped."""
+    """Runs a drain. Its progress is all in the kernel, so the next kproxy can go on with it."""
 
     def __init__(
         self, worker: Worker, excluded: Sequence[Cidr], node_ips: Callable[[], Sequence[bytes]]
@@ -23,14 +23,14 @@ class IpvsDrain:
         self._announced = False
 
     async def begin(self) -> None:
-        """Call it when kube-proxy has stopped, before its nat chains are removed."""
+        """Start the drain. Call it when kube-proxy has stopped, before its nat chains go."""
         if ipvs.has_interface():
             self._draining = True
             async for _ in self._worker.each(ipvs.replace_interface(self._node_ips())):
                 pass
 
     async def advance(self) -> None:
-        """Call it now and then, once those chains have gone."""
+        """Remove what has become idle. Call it now and then, once the nat chains have gone."""
         if self._draining is None:
             self._draining = await asyncio.to_thread(ipvs.has_sets)
         if not self._draining:

@@ -9,7 +9,7 @@ from kproxy.host import iproute
 # A number that no routing daemon uses: `ip route show table local proto 107` lists ours.
 _PROTOCOL = 107
 _LOCAL_TABLE, _HOST_SCOPE, _LOOPBACK_INDEX = 255, 254, 1
-# Behind the kernel's own route, for as long as an interface has the address.
+# This metric puts our route behind the kernel's own, while an interface still has the address.
 _METRIC = 1
 
 
@@ -19,7 +19,7 @@ def listed() -> set[bytes]:
 
 
 def add(ips: Iterable[bytes], sources: Mapping[Family, bytes]) -> None:
-    """The node's own connections to these addresses then come from their family's source."""
+    """Make the addresses local. The node's connections to them then come from `sources`."""
 
     def run(routes: Any) -> None:
         for ip in ips:

@@ -56,7 +56,7 @@ class Takeover:
         self._remaining: list[str] | None = None
 
     async def run(self, sync_period: float) -> None:
-        """Keeps looking, because kube-proxy can be started and stopped again behind our back."""
+        """Look again in each sync period, because kube-proxy can be started and stopped again."""
         while True:
             synced = [family for family, proxy in self._proxies.items() if proxy.has_synced()]
             if synced != self._families:
@@ -130,9 +130,10 @@ class Takeover:
             log.info("removed %s", ", ".join(removed))
 
     async def _is_running(self, *, rules_are_new: bool) -> bool:
-        """From a pod, only its ports show a kube-proxy, and one that started after us has none.
+        """Whether kube-proxy runs. From a pod, only the ports that it listens on show that.
 
-        So it is offered the metrics port, which it then keeps for as long as it runs.
+        One that started after us has no ports, as we hold them. So it is offered the metrics port,
+        which it then keeps for as long as it runs.
         """
         running = await asyncio.to_thread(kube_proxy.is_running)
         if not running and rules_are_new:

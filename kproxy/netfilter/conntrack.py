@@ -23,13 +23,13 @@ _ZONE, _LABELS = 18, 22
 _TUPLE_PROTO, _PROTO_NUM = 2, 1
 _FILTER_ORIG_FLAGS, _FILTER_BY_PROTO_NUM = 1, 1 << 3
 _SEEN_REPLY, _DST_NAT = 1 << 1, 1 << 5
-# The state is the first attribute of the protocol's, behind three headers.
+# The state is the first of the protocol's attributes, behind three attribute headers.
 _STATE_OFFSET = 12
 _ESTABLISHED = {Protocol.TCP: 3, Protocol.SCTP: 4}
 # TIME_WAIT and CLOSE for TCP; CLOSED and SHUTDOWN_ACK_SENT for SCTP.
 _CLOSED = {Protocol.TCP: (7, 8), Protocol.SCTP: (1, 7)}
 
-# Few enough that a failure for each fits the default receive buffer, and that packing them holds
+# A batch of deletes is small, so that an error for each fits the receive buffer and packing holds
 # the interpreter for well under a millisecond.
 _DELETES_PER_SEND = 128
 
@@ -81,7 +81,7 @@ def is_labelled(flow: Flow) -> bool:
 
 
 def identity(flow: Flow) -> int:
-    """A hash of the client's addresses and ports, which tells one dump's flows in the next."""
+    """A hash of a flow's addresses and ports, by which it is recognised in the next dump."""
     return hash(flow.handle[: _ATTRIBUTE.unpack_from(flow.handle)[0]])
 
 

@@ -101,7 +101,7 @@ class Connection:
             failures = self._socket.submit(b"".join((_BEGIN, *batch, _END)))
             if failures:
                 raise next((e for _, e in failures if e.errno != errno.ENOBUFS), failures[0][1])
-            # One that changes nothing starts no generation, and counting it would hide another
+            # A commit that changes nothing starts no generation, and counting it would hide another
             # program's. What counts as a change differs between kernels.
             if self._generation() != generation:
                 count_commits()

@@ -19,9 +19,9 @@ from kproxy.netfilter.errors import SyncError
 log = logging.getLogger(__name__)
 
 PERIOD_SECONDS = 1.0
-# The most of a core that counting takes on the timer, and with the counts that changes ask for.
+# The largest share of a core for the periodic counts, and for those and the counts after changes.
 _TIMER_SHARE, _WHOLE_SHARE = 0.05, 0.1
-# The share that went unused for this long is saved, so that a few changes in a row need not wait.
+# Unused CPU time is saved up for this long, so that a few changes in a row need not wait.
 _SAVED_SECONDS = 10.0
 _RETRY_SECONDS = 30.0
 
@@ -31,12 +31,12 @@ class _Count:
     """One frontend's entries in conntrack."""
 
     active: Counter[Address] = field(default_factory=Counter)
-    # Closed ones too, which linger long enough to show that they used up turns.
+    # Every connection seen. A closed one lingers long enough to show that it used up a turn.
     seen: set[int] = field(default_factory=set)
 
 
 class ConnectionCounter:
-    """Serves one IP family. It keeps nothing that conntrack cannot tell again after a restart."""
+    """Counts one IP family's connections. After a restart, conntrack tells it all again."""
 
     def __init__(
         self, family: Family, catch_up: Callable[[Sequence[CatchUp]], Awaitable[None]]
@@ -48,11 +48,11 @@ class ConnectionCounter:
         self._counts: dict[Frontend, _Count] = {}
         self._turns: dict[Frontend, dict[Pool, Turns]] = {}
         self._changed = asyncio.Event()
-        # Changed since the running count began, which is too old for them. Another follows.
+        # The frontends that changed after the running count began. They wait for the next count.
         self._newer: set[Frontend] = set()
 
     def synced(self, synced: Synced) -> None:
-        """A sync has dropped the turns of the Services that it changed, and a full one all."""
+        """Forget the turns that the sync dropped: those of changed Services, or all of them."""
         self._applied = synced.applied
         for before, after in synced.changes:
             for frontend, _ in counted_pools(before) if before else ():

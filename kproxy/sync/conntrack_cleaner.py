@@ -112,7 +112,7 @@ class ConntrackCleaner:
                     rest = min(max(_REST_FACTOR * seconds, _MIN_REST_SECONDS), _MAX_REST_SECONDS)
                 await asyncio.sleep(rest)
         except asyncio.CancelledError:
-            # The next process could not tell whose flows these were, if they have no label.
+            # The next process could not recognise a deleted Service's flows if they have no label.
             if self._gone:
                 with suppress(OSError):
                     await asyncio.wait_for(self._pass(), _LAST_PASS_SECONDS)
@@ -156,7 +156,7 @@ class ConntrackCleaner:
         # UDP goes first, because a client that cannot connect gives up by itself in the end.
         for protocol in sorted(protocols, key=lambda each: (each is not Protocol.UDP, each)):
             flows = conntrack.flows(self._family, protocol, unanswered=protocol is not Protocol.UDP)
-            # Each turn takes one flow here and the rest of its batch below.
+            # The loop takes the first flow of each batch, and `islice` takes the rest of it.
             for first in flows:
                 if self._stopped:
                     return deleted
@@ -176,7 +176,7 @@ class ConntrackCleaner:
         return waited or self._applied is not applied
 
     def _current(self, flows: Iterable[Flow]) -> Iterator[Flow]:
-        """A handshake may have finished during the wait for a sync."""
+        """Read the flows again, as a handshake may have finished during the wait for a sync."""
         for flow in flows:
             if flow.destination.protocol is Protocol.UDP:
                 yield flow

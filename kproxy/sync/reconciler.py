@@ -159,7 +159,7 @@ class Reconciler:
             yield key in self._pending
 
     def catch_up(self, lists: Sequence[CatchUp]) -> None:
-        """Give turns to the kernel, but for Services changed since. Raises `SyncError`."""
+        """Write turns, except for Services that changed after the count. Raises `SyncError`."""
         if not (self.applied and self._applied_node):
             return
         plans = self.applied.plans

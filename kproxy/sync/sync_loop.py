@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 SLOW_SYNC_SECONDS = 1.0
 _POLLS_PER_REMOVAL = 2
-# They pile up while syncs fail, and are only samples for a histogram.
+# Trigger times pile up while syncs fail. They are only samples for a histogram, so old ones can go.
 _MAX_TRIGGER_TIMES = 100_000
 _FLUSHED = "they were flushed, or their hooks changed"
 

@@ -33,7 +33,7 @@ def transactions(delta: Delta, found: Tables) -> list[Transaction]:
         if name.startswith(_AHEAD_OF_NAT)
     }
     return [
-        # First, so that a new frontend's first connection is counted.
+        # The counters go first, so that a new frontend's first connection is counted.
         transaction("mangle", before["mangle"], after["mangle"], found["mangle"]),
         Transaction("filter", _altered(before["filter"], ahead)),
         transaction("nat", before["nat"], after["nat"], found["nat"]),

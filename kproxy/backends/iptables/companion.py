@@ -39,7 +39,7 @@ class Companion:
 
     def __init__(self, family: Family, flavor: IptablesFlavor, *, is_nodes: bool) -> None:
         self._family, self._flavor, self._is_nodes = family, flavor, is_nodes
-        # These syncs share their thread with those of Services, which must not wait long.
+        # These writes share the worker with the syncs of Services, which must not wait long.
         self._programs = Programs(family, flavor, lock_wait=1)
         self._written: dict[str, Chains] = {}
         self._fingerprints: dict[str, object] = {}
@@ -113,7 +113,7 @@ class Companion:
         before = _ours(found, wanted)
         if before != wanted:
             self._programs.restore([transaction(table, before, wanted, found)])
-            # Unknown, so the next poll reads again and no change in between goes unseen.
+            # Our write changes the fingerprint. The next poll reads again, and so misses nothing.
             fingerprint = object()
         self._written[table], self._fingerprints[table] = wanted, fingerprint
         return before != wanted == written

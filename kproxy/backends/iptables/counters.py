@@ -75,7 +75,7 @@ def listed_counts(chains: Chains) -> Counts:
 
 
 def nft_counts(family: Family, table: str) -> Counts:
-    """Ask the kernel itself: iptables would start again at every sync, and might never finish."""
+    """Read the counts over netlink, because iptables would restart its listing at every sync."""
     counts: Counts = defaultdict(list)
     for rule in kernel.nft_rules(family, table):
         if found := _COUNTING_RULE.match(rule):

@@ -71,7 +71,7 @@ class Drift:
                 yield from self._audit_in_turn(table) if self._legacy else self._audit(table)
 
     def _audit(self, table: str) -> Generator[str | None, None, bool]:
-        """Returns whether the table is right."""
+        """Compare a table with what was written, if need be; return whether they agree."""
         version, is_right = self._version(table), True
         if version != self._right_at.get(table):
             for difference in self._audit_legacy(table) if self._legacy else self._audit_nft(table):

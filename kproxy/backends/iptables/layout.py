@@ -87,7 +87,7 @@ class Tree(NamedTuple):
 
 @cache
 def _by_last_byte(size: int, byte: int) -> tuple[_Step, ...]:
-    """Allocators spread addresses evenly over this byte, whatever the range."""
+    """Buckets by the last byte, over which allocators spread addresses evenly."""
     zeros, low = bytes(size - 1), byte & 0xF
     return (
         (f"{low:X}", f"-d {masked(zeros + bytes([low]), zeros + bytes([0x0F]))}"),
@@ -97,7 +97,7 @@ def _by_last_byte(size: int, byte: int) -> tuple[_Step, ...]:
 
 @lru_cache(maxsize=4096)
 def _by_prefix(block: bytes) -> tuple[_Step, ...]:
-    """The conntrack match takes no mask but a prefix."""
+    """Buckets by prefix, because the conntrack match takes no other kind of mask."""
     length = 8 * len(block)
     ranges = (Cidr.parse(f"{format_ip(block + bytes(1))}/{length - less}") for less in (8, 4, 0))
     return tuple(
@@ -119,7 +119,7 @@ def _by_port(protocol: Protocol, port: int, by_connection: bool) -> tuple[_Step,
 
 FORWARD_IP = Tree("nat", "KPROXY-IP")
 FORWARD_PORT = Tree("nat", "KPROXY-PORT")
-# Apart from the other addresses, because node ports come between.
+# Port ranges have a tree of their own, because they are tried after the node ports.
 FORWARD_RANGE = Tree("nat", "KPROXY-RANGE")
 REFUSE_IP = Tree("filter", "KPROXY-REFUSE-IP")
 REFUSE_PORT = Tree("filter", "KPROXY-REFUSE-PORT")
@@ -142,7 +142,7 @@ def no_chains() -> Tables:
 
 
 def identifier(*parts: object) -> str:
-    """Sixteen characters, which is what the longest prefix leaves of a chain's name."""
+    """A hash of 16 characters, which is what the longest prefix leaves of a chain's name."""
     return b32encode(
         blake2b(repr((NAMES_VERSION, *parts)).encode(), digest_size=10).digest()
     ).decode()
@@ -168,7 +168,7 @@ def turns_list(frontend: Frontend, pool: Pool, endpoint: Address) -> str:
 
 
 def frontend_id(frontend: Frontend) -> str:
-    """The Service is no part of it, so that counts carry on if the frontend changes hands."""
+    """A frontend's identifier. It omits the Service, so counts survive a change of owner."""
     return identifier(str(frontend))
 
 

@@ -25,15 +25,15 @@ class Picker:
         self._protocol = f"-p {port.protocol}"
 
     def rules(self, frontend: Frontend, pool: Pool, chain_id: str) -> Rules:
-        """The turn of a round robin is remembered under `chain_id`."""
+        """The rules for one pool. A round robin remembers its turn under `chain_id`."""
         slots, algorithm = balancing.slots(self._port, pool), self._port.algorithm
         rules = [*self._returning_clients(pool)] if self._port.affinity_seconds else []
         if algorithm is Algorithm.LEAST_CONNECTIONS and len(slots) > 1:
             rules += self._catching_up(frontend, pool)
         if not algorithm.rotates:
             rules += self._at_random(slots, weighted=bool(pool.weights))
-        elif self._affords_tokens(pool):
-            rules += self._by_tokens(slots, chain_id)
+        elif self._may_use_lists(pool):
+            rules += self._by_lists(slots, chain_id)
         else:
             rules += self._by_count(slots, chain_id)
         return tuple(rules)
@@ -44,13 +44,13 @@ class Picker:
             yield self._send(_chance(count, left), endpoint)
             left -= count
 
-    def _affords_tokens(self, pool: Pool) -> bool:
-        """The kernel walks all `recent` lists to find one, so they are only for the few."""
+    def _may_use_lists(self, pool: Pool) -> bool:
+        """Whether a rotation may use `recent` lists. Each one slows the search for every other."""
         chosen = self._port.algorithm is Algorithm.ROUND_ROBIN is not self._node.default_algorithm
         return chosen and self._node.capabilities.affinity and not pool.weights
 
-    def _by_tokens(self, slots: tuple[Address, ...], chain_id: str) -> Iterator[str]:
-        """Each endpoint but the last takes a token, and the last puts them all back."""
+    def _by_lists(self, slots: tuple[Address, ...], chain_id: str) -> Iterator[str]:
+        """A rotation in `recent` lists. Each endpoint notes its turn, and the last clears them."""
         names = (layout.recent_list(chain_id, each, by_source=False) for each in slots[:-1])
         tokens = [_one_entry(name, self._node.family) for name in names]
         for token, endpoint in zip(tokens, slots, strict=False):
@@ -59,7 +59,7 @@ class Picker:
         yield self._send("", slots[-1])
 
     def _by_count(self, slots: tuple[Address, ...], chain_id: str) -> Iterator[str]:
-        """These counts start again at every legacy commit, so nodes start at different slots."""
+        """A rotation by packet counts. A legacy commit resets them, so nodes start apart."""
         start = crc32(f"{self._node.name} {chain_id}".encode()) % len(slots)
         for passed, endpoint in enumerate((*slots[start:], *slots[:start])):
             yield self._send(_one_in_turn(len(slots) - passed), endpoint)

@@ -35,7 +35,7 @@ class Ruleset:
         for tree in skeleton.trees(self.node):
             chains, root = tables[tree.table], {tree.root: self._bucket(tree, tree.root)}
             if tree.root not in chains:
-                # An empty tree goes first, as others may lead to it, unless it leads on itself.
+                # Chains come before those that jump to them. An empty root may have to jump itself.
                 tables[tree.table] = chains | root if tree.otherwise else root | chains
         tables["nat"] = skeleton.masquerading(self.node, self._host) | tables["nat"]
         entrances = skeleton.entrances(self.node, self._host)

@@ -115,7 +115,7 @@ class ServiceRules:
         return f"{unless_leased(self._node.family)} -g {whole}", *rules
 
     def _refuse(self, plan: FrontendPlan, frontend_id: str) -> None:
-        """Only what nat left untranslated comes here."""
+        """Add the filter rules of a frontend. They see only what nat has left untranslated."""
         tree = layout.REFUSE_IP if plan.frontend.ip else layout.REFUSE_PORT
         match, action = tree.match(plan.frontend), self._admitted(plan, frontend_id)
         if plan.source_ranges:
@@ -155,7 +155,7 @@ class ServiceRules:
         self.tables["mangle"][layout.COUNTERS + frontend_id] = tuple(COUNTER_RULES.values())
         tree = layout.COUNT_IP if frontend.ip else layout.COUNT_PORT
         self._enter(tree, frontend, f"{tree.match(frontend)} -g {layout.COUNTERS}{frontend_id}")
-        # These stay while nothing jumps to them, and so keep their counts.
+        # The chains of refusals exist even while nothing jumps to them, and so keep their counts.
         for refusal in Refusal:
             self.tables["filter"][refusal_counter(refusal, frontend_id)] = (self._verdict(refusal),)
 

@@ -88,7 +88,7 @@ class NftablesBackend:
         )
 
     def prepare(self) -> None:
-        """The probe has tried everything."""
+        """Nothing is left to do, as `probe` has tried everything."""
 
     def resync(self, node: NodePlan, plans: Mapping[Key, ServicePlan]) -> set[Frontend]:
         self._table = None

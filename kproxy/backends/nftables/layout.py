@@ -102,7 +102,7 @@ class Layout:
         )
         self.cluster_ips = Set("cluster-ips", frontend[:1])
         self.same_byte = Set("same-byte", (_byte(96), _byte(128)))
-        # Apart from the verdict maps, as an element's counter restarts when it is replaced.
+        # The counters have their own set, because replacing a verdict would restart its counter.
         self.counters = Set("traffic", (*frontend, _NUMBER), counted=True)
         self.ranges = self._range_sets("ranges", VERDICT)
         self.range_keys = self._range_sets("range-keys")
@@ -113,7 +113,7 @@ class Layout:
         self.range_counters = Set("range-traffic", key, counted=True)
 
     def _range_sets(self, name: str, value: tuple[Field, ...] = ()) -> dict[Protocol, Set]:
-        """One for each protocol: beside an interval, newer kernels refuse nft 1.0.6's l4proto."""
+        """A set for each protocol, as newer kernels refuse nft 1.0.6's l4proto in an interval."""
         keys = {protocol: (self._destination, _port(str(protocol))) for protocol in Protocol}
         return {p: Set(f"{name}-{p}", key, value, ranges_of=p) for p, key in keys.items()}
 
@@ -162,7 +162,7 @@ class Layout:
         return found
 
     def _endpoints_shard(self, kind: str, protocol: Protocol, shard: int) -> Set:
-        """There is one for each protocol: declared over `th dport`, nft 1.0.6 binds it wrongly."""
+        """A map of endpoints for one protocol. nft 1.0.6 binds one over `th dport` wrongly."""
         return self._shard(f"{kind}endpoints-{protocol}-{shard:02}")
 
     def _shard(self, name: str) -> Set:

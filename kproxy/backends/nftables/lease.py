@@ -21,7 +21,7 @@ from kproxy.netfilter.nft.link import TableLink
 from kproxy.netfilter.nft.objects import NUMBER
 
 _SECONDS = 30
-# Seldom, because every commit makes other programs' reads of the ruleset start again.
+# A lease is renewed seldom, because every commit restarts other programs' reads of the ruleset.
 _RENEW_AT = 15_000
 _NAT = netlink.string(nf_tables.CHAIN_TYPE, "nat")
 
@@ -69,6 +69,6 @@ class Leases:
 
 
 def _is_known(nfproto: int, table: str, chain: dict[int, bytes]) -> bool:
-    """Whether it is kube-proxy's, or iptables' own. Anyone may call a table `nat`."""
+    """Whether a chain is kube-proxy's or iptables' own. Anyone may call a table `nat`."""
     by_iptables = table == "nat" and netlink.text(chain[nf_tables.CHAIN_NAME]) in BUILT_IN
     return nfproto != netlink.NFPROTO_INET and (by_iptables or table == kube_proxy.NFT_TABLE)

@@ -146,7 +146,7 @@ def _sticky_rules(form: _Form, turns: list[str], slots: list[str]) -> list[str]:
         *(f"meta priority set {turn} {remember} {send}" for turn in turns),
         # The last slot that exists counts.
         *(f"meta priority set {slot}" for slot in slots),
-        # Apart, so that a client is served even while the map is full.
+        # These are two rules, so that a client is served even while the map is full.
         remember,
         send,
     ]

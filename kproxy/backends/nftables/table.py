@@ -78,8 +78,9 @@ class Table:
         delta = self.ruleset.delta(changes)
         missing = self._missing(delta.after)
         try:
-            # A commit of their own. A packet keeps the rules of the generation that it entered in,
-            # but finds the latest verdicts, so it could reach a chain that is still empty for it.
+            # New chains get their own commit. A packet keeps the rules of the generation that it
+            # entered in, but finds the latest verdicts, so it could reach a chain that is still
+            # empty for it.
             self._declare(missing)
         except SyncError:
             # Some of them may exist by now.
@@ -117,7 +118,7 @@ class Table:
         self._due, self._unused = self._unused, set()
         if not due:
             return
-        # Should the kernel refuse, they are tried again.
+        # They stay due until the commit succeeds, so that a refusal is tried again.
         self._due |= due
         self._chains.forget(due)
         set_names = due.intersection(self._link.sets())

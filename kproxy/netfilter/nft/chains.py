@@ -38,7 +38,7 @@ class ChainWriter:
 
     def __init__(self, library: Library, kernel: Connection, link: TableLink, title: str) -> None:
         self._library, self._kernel, self._link, self._title = library, kernel, link, title
-        # Of the chains written, so that an audit needs no second copy of the ruleset.
+        # A hash of each chain written, so that an audit needs no second copy of the ruleset.
         self.fingerprints: dict[str, int] = {}
         self.created: set[Set] = set()
         # Each shape's encoded rules, as formats for `%`.
