@@ -19,7 +19,6 @@ from hack.testbed.services import Endpoint, external_address
 
 CLIENTS = ["pod", "a1", "node-a", "outside"]
 HOSTS = ["a1", "a2", "b1", "b2", "node-a", "node-b", "stranger"]
-LOCALHOST = {IPV4: "127.0.0.1", IPV6: "::1"}
 SERVICES = 4
 # Connections per case. While the two proxies seem to differ, more follow, to rule out chance.
 ROUNDS = [3, 12, 50, 100]
@@ -131,14 +130,11 @@ def targets(ours, theirs, service, client):
     frontends, node = service.all_frontends(), ours.network.node_a
     if ours.proxy.configured_mode != theirs.proxy.configured_mode:
         return frontends
-    others = [
-        target._replace(address=address)
-        for target in frontends
-        for family in Family
-        if target.address == node.addresses[family]
-        for address in (node.secondary_addresses[family], LOCALHOST[family])
-        if client == "node-a" or address != LOCALHOST[family]
-    ]
+    moves = [(node.addresses[family], node.secondary_addresses[family]) for family in Family]
+    # Neither proxy serves ::1, where kube-proxy still drops for a Local policy and kproxy refuses.
+    if client == "node-a":
+        moves.append((node.addresses[IPV4], "127.0.0.1"))
+    others = [t._replace(address=new) for old, new in moves for t in frontends if t.address == old]
     return [*frontends, *others]
 
 
