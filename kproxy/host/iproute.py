@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 _ATTEMPTS = 3
 
@@ -24,12 +24,12 @@ def call(function: Callable[[Any], _T]) -> _T:
             raise OSError(error.code, os.strerror(error.code)) from error
 
 
-def request(function: Callable[[Any], _T]) -> _T:
-    """Call a function with an open `IPRoute`."""
+def request(function: Callable[[Any], _T], kind: Literal["IPRoute", "IPSet"] = "IPRoute") -> _T:
+    """Call a function with an open pyroute2 socket of this kind."""
 
     def run(pyroute2: Any) -> _T:
-        with pyroute2.IPRoute(groups=0) as routes:
-            return function(routes)
+        with pyroute2.IPSet() if kind == "IPSet" else pyroute2.IPRoute(groups=0) as socket:
+            return function(socket)
 
     return call(run)
 
