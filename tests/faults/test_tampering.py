@@ -23,24 +23,21 @@ def test_a_flush_is_repaired_without_waiting_for_the_sync_period(cluster):
     def flushes(family):
         return repairs(proxy, cause="flush", ip_family=family)
 
-    # With the mode unset, the companion rules in iptables may count as a repair of their own.
-    counts = (1,) if proxy.configured_mode else (1, 2)
     with nothing_lost(workload.stream(RATE)) as stream:
         with rules.damaged(proxy, stream):
             rules.flush(proxy)
             wait.until(lambda: all(map(flushes, Family)), "a repair in each family")
-        assert all(flushes(family) in counts for family in Family)
-        before = flushes(IPV4)
+        assert [flushes(family) for family in Family] == [1, 1]
         with rules.damaged(proxy, stream):
             if proxy.setup is Setup.NFTABLES:
                 proxy.run("nft", "flush table ip kproxy")
             else:
                 proxy.run("iptables", "-w", "-t", "nat", "-F")
-            wait.eventually(lambda: flushes(IPV4), before + 1)
+            wait.eventually(lambda: flushes(IPV4), 2)
         assert "another program changed the IPv6 rules" in proxy.process.output()
         with workload.churn(50), rules.damaged(proxy, stream):
             rules.flush(proxy)
-            wait.until(lambda: flushes(IPV4) > before + 1, "a repair")
+            wait.until(lambda: flushes(IPV4) > 2, "a repair")
     cluster.sync()
     assert rules.differences(proxy) == ""
 
