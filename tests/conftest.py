@@ -10,7 +10,7 @@ from hack.testbed.cluster import Cluster
 from hack.testbed.control_plane import GUEST_VARIABLE, ControlPlane, OuterControlPlane
 from hack.testbed.namespace import Namespace
 from hack.testbed.network import IPV4, Family, Network
-from hack.testbed.proxy import SETUPS, UNSET, Implementation, Setup, rules_of, setup_named
+from hack.testbed.proxy import SETUPS, UNSET, Implementation, Proxy, Setup, rules_of, setup_named
 
 
 def pytest_addoption(parser):
@@ -138,7 +138,8 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.failed:
         for value in getattr(item, "funcargs", {}).values():
-            for proxy in value.proxies if isinstance(value, Cluster) else ():
+            proxies = value.proxies if isinstance(value, Cluster) else [value]
+            for proxy in (p for p in proxies if isinstance(p, Proxy) and hasattr(p, "process")):
                 section = (proxy.log.name, "\n".join(proxy.process.output().splitlines()[-30:]))
                 if section not in report.sections:
                     report.sections.append(section)

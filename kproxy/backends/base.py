@@ -86,6 +86,9 @@ class Backend(Protocol):
         The first `resync` does so by itself. A kube-proxy may go on pinning clients after that.
         """
 
+    def has_yielded(self) -> bool:
+        """Whether it leaves the Services to kube-proxy's rules. Any thread may ask."""
+
     def take_over(self) -> None:
         """Put the rules in force in place of those that a stopped kube-proxy has left."""
 
@@ -141,6 +144,10 @@ class SupportingRules:
 
     def update(self, applied: Applied, *, thoroughly: bool) -> bool:
         """Called after each sync, and twice a second. Returns whether it repaired some damage."""
+        return False
+
+    def has_yielded(self) -> bool:
+        """As for a `Backend`."""
         return False
 
     def taking_over(self, applied: Applied) -> AbstractContextManager[None]:

@@ -67,7 +67,7 @@ class Coexistence(SupportingRules):
         self._renewal = _Schedule(_LEASE_SECONDS)
         self._rules = {flavor: _Schedule(settings.sync_period) for flavor in IptablesFlavor}
         self._commits_seen: int | None = None
-        self._role = Role.SERVING
+        self._role, self._has_yielded = Role.SERVING, False
 
     def prepare(self, node: NodePlan) -> None:
         """The first sync may replace a serving table that had no gate, so write one before it."""
@@ -88,16 +88,16 @@ class Coexistence(SupportingRules):
             with self._attempt(schedule, f"iptables-{flavor} rules"):
                 committed = committed or self._others_committed()
                 if thoroughly or schedule.is_due() or self._changed(flavor, committed):
-                    self._role, companion = (
-                        kube_proxy.our_role(self._family),
-                        self._companions[flavor],
-                    )
+                    self._role = kube_proxy.our_role(self._family)
+                    self._has_yielded |= self._role is Role.YIELDING
+                    companion = self._companions[flavor]
                     repaired |= companion.ensure(node, applied.health_check_ports, self._role)
+                    self._has_yielded = self._role is Role.YIELDING or self._companion.has_yielded
                     schedule.succeeded()
                     self._renewal.make_due()
         if thoroughly or committed or self._renewal.is_due():
             with self._attempt(self._renewal, "nftables gate and leases"):
-                repaired |= self._update_nftables(node)
+                repaired |= self._update_nftables(node, thoroughly)
                 self._renewal.succeeded()
         if repaired:
             self._paused_until = time.monotonic() + self._repairs.delay(time.monotonic())
@@ -105,9 +105,12 @@ class Coexistence(SupportingRules):
             log.warning(text, self._family)
         return repaired
 
+    def has_yielded(self) -> bool:
+        return self._has_yielded
+
     @contextmanager
     def taking_over(self, applied: Applied) -> Iterator[None]:
-        if not (self._role is Role.YIELDING or self._companion.has_yielded):
+        if not self._has_yielded:
             yield
             return
         with self._attempt(self._rules[self._flavor], f"iptables-{self._flavor} rules"):
@@ -134,7 +137,7 @@ class Coexistence(SupportingRules):
     def _companion(self) -> Companion:
         return self._companions[self._flavor]
 
-    def _update_nftables(self, node: NodePlan) -> bool:
+    def _update_nftables(self, node: NodePlan, after_sync: bool) -> bool:
         if self._role is Role.YIELDING:
             self._leases.release()
             self._gate.remove()
@@ -144,6 +147,9 @@ class Coexistence(SupportingRules):
         # a short failure of iptables.
         needs_gate = not (node.like_iptables and (has_gate or 0 < failures < _FAILURES_TO_WARN))
         repaired = needs_gate and node.capabilities.labels and self._gate.open()
+        # A flush takes our table too, and is repaired by a sync.
+        if repaired and not after_sync:
+            kube_proxy.note_cleanup()
         if has_gate and not needs_gate:
             self._gate.remove()
         self._renew_leases()

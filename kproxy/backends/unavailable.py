@@ -32,6 +32,9 @@ class UnavailableBackend:
     def adopt_clients(self, plans: Collection[ServicePlan]) -> None:
         pass
 
+    def has_yielded(self) -> bool:
+        return False
+
     def take_over(self) -> None:
         pass
 

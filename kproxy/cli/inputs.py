@@ -173,6 +173,8 @@ class Inputs:
                 reselected(self._cluster, self._in_files.objects) if self._files else ()
             )
         )
+        if self.daemon and self.daemon.has_yielded:
+            notes.append("kube-proxy's rules serve on this node; these wait until it stops")
         if self.daemon:
             notes += silent.notes(self.daemon.health, view)
         if folders := [folder for path in self._files for folder in kustomizations(path)]:

@@ -43,6 +43,8 @@ class DaemonInfo(msgspec.Struct, frozen=True):
     health: EndpointHealth = EndpointHealth()
     # Whether it has a snapshot to give, as it does from its first sync on.
     has_snapshot: bool = False
+    # Whether kube-proxy's rules serve in place of its own.
+    has_yielded: bool = False
 
 
 async def serve(describe: Callable[[], DaemonInfo], take_snapshot: Callable[[], Snapshot]) -> None:
@@ -61,7 +63,11 @@ async def serve(describe: Callable[[], DaemonInfo], take_snapshot: Callable[[], 
         listener.listen()
         async with asyncio.TaskGroup() as tasks:
             while True:
-                caller, _ = await loop.sock_accept(listener)
+                try:
+                    caller, _ = await loop.sock_accept(listener)
+                except OSError:  # The process is out of files, which passes.
+                    await asyncio.sleep(1)
+                    continue
                 with suppress(OSError):
                     # The line is sent in one call, so that a caller that does not read holds up
                     # nobody.

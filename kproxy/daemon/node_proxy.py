@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from kproxy import kube_proxy
 from kproxy.backends.base import Backend
 from kproxy.backends.modes import Choice, remove_all_but
 from kproxy.backends.unavailable import UnavailableBackend
@@ -101,6 +102,9 @@ class NodeProxy:
     def has_synced(self) -> bool:
         return all(each.has_synced() for each in self._proxiers.values())
 
+    def has_yielded(self) -> bool:
+        return any(each.has_yielded() for each in self._proxiers.values())
+
     def endpoint_health(self) -> EndpointHealth:
         """What the probes of both families have found."""
         found = [each.monitor.health for each in self._proxiers.values() if each.monitor]
@@ -113,6 +117,7 @@ class NodeProxy:
         """Call it once the worker has stopped, and before the node's lock is released."""
         for proxier in self._proxiers.values():
             proxier.reconciler.close()
+        kube_proxy.give_way()
 
     def _serve_http(self, tasks: asyncio.TaskGroup) -> HttpServer:
         """Start the health server and the metrics server; return the latter."""

@@ -102,6 +102,9 @@ class Proxier:
     def has_synced(self) -> bool:
         return self.loop.first_sync.is_set()
 
+    def has_yielded(self) -> bool:
+        return self.reconciler.has_yielded()
+
     async def take_over(self, *, has_leftovers: bool) -> None:
         disable = partial(kube_proxy.disable, self._family) if has_leftovers else None
         await self._worker.run(self.reconciler.take_over, disable)

@@ -101,7 +101,12 @@ async def _serve(settings: Settings) -> None:
         )
 
         def describe() -> introspection.DaemonInfo:
-            return replace(info, health=proxy.endpoint_health(), has_snapshot=proxy.has_synced())
+            return replace(
+                info,
+                health=proxy.endpoint_health(),
+                has_snapshot=proxy.has_synced(),
+                has_yielded=proxy.has_yielded(),
+            )
 
         tasks.create_task(introspection.serve(describe, proxy.snapshot))
         if settings.config_file:

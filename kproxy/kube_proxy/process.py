@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+# A kube-proxy that lacks its metrics port tries for it every five seconds.
+PORT_RETRY_SECONDS = 7
+
 _PORTS = (10249, 10256)
 _LISTEN = "0A"
 _THIS_THREAD = Path("/proc/thread-self")

@@ -40,6 +40,13 @@ _IDENTIFYING_CHAINS = {
 }
 
 
+class RestartedError(SyncError):
+    """A kube-proxy has started while the last one's rules were being removed."""
+
+    def __init__(self) -> None:
+        super().__init__("kube-proxy has started again, so its rules stay")
+
+
 def leftovers(families: Collection[Family] = tuple(Family)) -> list[str]:
     """Which of kube-proxy's rulesets exist, in words."""
     has_interface = len(families) == len(Family) and ipvs.has_interface()
@@ -98,8 +105,21 @@ def disable(family: Family) -> None:
         for table in _iptables_tables(family, flavor):
             programs = Programs(family, flavor)
             found = programs.read_existing(table, _ENTRY_CHAINS[table])
-            if theirs := found.keys() - set(shared_chains.held(found)):
-                programs.restore([Transaction(table, dict.fromkeys(sorted(theirs), ()))])
+            theirs = sorted(found.keys() - set(shared_chains.held(found)))
+            # Without its canary, a kube-proxy that starts from now on can be told from the old one.
+            canary = kernel.existing_chains(family, flavor, table, [shared_chains.CANARY])
+            programs.restore([Transaction(table, dict.fromkeys(theirs, ()), (), tuple(canary))])
+
+
+def close_gates(family: Family) -> None:
+    """Take kproxy's rules out of kube-proxy's chains and table, so that they decide nothing."""
+    if nf_tables.has_table(family, NFT_TABLE) and not has_nft_table(family):
+        with closing(nf_tables.Connection()) as connection:
+            connection.delete_table(family, NFT_TABLE)
+    for flavor, (table, shared) in product(IptablesFlavor, shared_chains.BY_TABLE.items()):
+        programs = Programs(family, flavor)
+        held = shared_chains.held(programs.read_existing(table, shared))
+        programs.restore([Transaction(table, dict.fromkeys(held, ()))])
 
 
 def remove_shared_chains() -> None:
@@ -115,10 +135,23 @@ def remove_shared_chains() -> None:
 
 
 def remove_leftovers(families: Collection[Family] = tuple(Family)) -> Iterator[None]:
-    """Delete kube-proxy's iptables chains once they are disabled, pausing after each commit."""
+    """Delete kube-proxy's iptables chains once they are disabled, pausing after each commit.
+
+    That can take seconds. If a new kube-proxy starts meanwhile, this raises `RestartedError`.
+    """
+    canary = shared_chains.CANARY
     for family, flavor in product(families, IptablesFlavor):
         for table in _iptables_tables(family, flavor):
-            yield from Programs(family, flavor).remove(table, owns_chain)
+            try:
+                yield from Programs(family, flavor).remove(
+                    table, lambda name: name != canary and owns_chain(name), unless_chain=canary
+                )
+            except SyncError:
+                if kernel.has_chain(family, flavor, table, canary):
+                    raise RestartedError from None
+                raise
+            if kernel.has_chain(family, flavor, table, canary):
+                raise RestartedError
 
 
 def owns_chain(name: str) -> bool:

@@ -11,14 +11,13 @@ from kproxy import kube_proxy
 from kproxy.core.net import Family
 from kproxy.errors import KproxyError
 from kproxy.kube_proxy.ipvs_drain import IpvsDrain
+from kproxy.kube_proxy.process import PORT_RETRY_SECONDS
 from kproxy.worker import Worker
 
 log = logging.getLogger(__name__)
 
 # Once kube-proxy stops, its rules go stale while they still serve.
 _WAITING_POLL_SECONDS = 0.5
-# A kube-proxy that lacks its metrics port tries for it every five seconds.
-_PORT_OFFER_SECONDS = 7
 _RETRY_SECONDS = 5
 
 
@@ -26,6 +25,8 @@ class FamilyProxy(Protocol):
     """What a takeover needs of kproxy in one IP family."""
 
     def has_synced(self) -> bool: ...
+
+    def has_yielded(self) -> bool: ...
 
     async def take_over(self, *, has_leftovers: bool) -> None:
         """Put its rules in force, and stop any that kube-proxy has left from serving."""
@@ -65,11 +66,25 @@ class Takeover:
             for remove in (self._remove_other_modes, self._remove_kube_proxys, self._drain_ipvs):
                 try:
                     await remove()
+                except kube_proxy.RestartedError as error:
+                    log.info("%s", error)
+                    self._remaining, delay = [], 0
                 except (KproxyError, OSError) as error:
                     log.warning("cannot remove the rules that ours replace: %s", error)
                     delay = min(sync_period, _RETRY_SECONDS)
             is_waiting = self._running or not self._has_every_family()
-            await asyncio.sleep(_WAITING_POLL_SECONDS if is_waiting else delay)
+            await self._sleep(_WAITING_POLL_SECONDS if is_waiting else delay)
+
+    async def _sleep(self, seconds: float) -> None:
+        """Wake early if our rules give way to kube-proxy's, as that one may stop at any time."""
+        end, had_yielded = time.monotonic() + seconds, self._has_yielded()
+        while True:
+            await asyncio.sleep(min(end - time.monotonic(), _WAITING_POLL_SECONDS))
+            if time.monotonic() >= end or (self._has_yielded() and not had_yielded):
+                return
+
+    def _has_yielded(self) -> bool:
+        return any(proxy.has_yielded() for proxy in self._proxies.values())
 
     def _has_every_family(self) -> bool:
         return len(self._families) == len(self._proxies)
@@ -138,7 +153,7 @@ class Takeover:
         running = await asyncio.to_thread(kube_proxy.is_running)
         if not running and rules_are_new:
             log.info("kube-proxy has written rules; leaving it the metrics port, to see if it runs")
-            deadline = time.monotonic() + _PORT_OFFER_SECONDS
+            deadline = time.monotonic() + PORT_RETRY_SECONDS
             with self._release_port():
                 while not running and time.monotonic() < deadline:
                     await asyncio.sleep(_WAITING_POLL_SECONDS)

@@ -102,6 +102,10 @@ class Reconciler:
         repaired = [rules.update(applied, thoroughly=thoroughly) for rules in self._supporting]
         return any(repaired)
 
+    def has_yielded(self) -> bool:
+        """Whether kube-proxy's rules serve in place of the applied ones. Any thread may ask."""
+        return self._backend.has_yielded() or any(each.has_yielded() for each in self._supporting)
+
     def take_over(self, disable: Callable[[], None] | None) -> None:
         """Put our rules in force, and `disable` those of a stopped kube-proxy if it has left any.
 

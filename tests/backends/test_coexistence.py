@@ -93,6 +93,25 @@ def test_without_iptables_the_gate_is_in_nftables_until_iptables_works(netns, ru
     assert "KPROXY-NFT-GATE" in netns.run("iptables-nft", "-t", "nat", "-S", "KUBE-SERVICES")
 
 
+@pytest.mark.parametrize("stub", [[], ["-N KUBE-SERVICES"]])
+def test_an_upgrade_gets_its_gate_first_and_keeps_the_old_rules_meanwhile(netns, stub):
+    old = ["-N KPROXY-NFT-SERVICES", "-A OUTPUT -m mark --mark 0x8000 -j KPROXY-NFT-SERVICES"]
+    netns.run("iptables-nft-restore", input="\n".join(["*nat", *old, *stub, "COMMIT\n"]))
+    netns.run("nft", "add table ip kproxy")
+    settings = load(parse_flags(FLAGS).flags).settings
+    node = plan_node(Family.IPV4, settings.proxy, NodeInfo(), ())
+    for _ in range(2):
+        with netns.entered():
+            subject = coexistence.Coexistence(Family.IPV4, settings)
+            subject.prepare(replace(node, capabilities=Capabilities(labels=True)))
+    listed = netns.run("iptables-nft", "-t", "nat", "-S")
+    assert re.findall(r"-A (OUTPUT|KUBE-SERVICES) .* -j (\S+)", listed) == [
+        ("OUTPUT", "KPROXY-NFT-SERVICES"),
+        ("OUTPUT", "KUBE-SERVICES"),
+        ("KUBE-SERVICES", "KPROXY-NFT-GATE"),
+    ]
+
+
 def test_the_other_flavour_is_opened_only_where_it_refuses_everything(netns, run):
     netns.run("iptables-legacy", "-w", "-A", "FORWARD", "-s", "192.0.2.1", "-j", "DROP")
     run("--iptables-flavor=nft")

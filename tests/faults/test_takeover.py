@@ -1,5 +1,6 @@
 """One writer's rules giving way to another's: kube-proxy's, or kproxy's of another mode."""
 
+import shutil
 from contextlib import nullcontext
 from functools import partial
 
@@ -113,6 +114,46 @@ def test_a_kube_proxy_that_starts_before_kproxy_stops_decides_alone(cluster, the
         theirs.process.kill()
         ours.restart(*FLAGS)
     logged(ours.process, "removed kube-proxy's")
+
+
+@pytest.mark.setups("unset", "iptables-nft")
+@pytest.mark.usefixtures("fit_for_kube_proxy")
+def test_a_kube_proxy_that_syncs_only_after_kproxy_has_stopped_decides_alone(cluster, tmp_path):
+    ours, stale = cluster.proxy, StaleServices(cluster)
+    theirs, since = kube_proxy_beside(ours, "nftables", tmp_path), len(ours.process.output())
+    # This nft holds kube-proxy's first sync up until a file appears.
+    (tmp_path / "nft").write_text(
+        f'#!/bin/sh\ncase "$*" in *-f*) ;; *) exec {shutil.which("nft")} "$@";; esac\n'
+        f'input=$(cat)\ncase "$input" in *nat-prerouting*)\n'
+        f"  while [ ! -e {tmp_path}/go ]; do sleep 0.1; done;;\nesac\n"
+        f'printf "%s\\n" "$input" | {shutil.which("nft")} "$@"\n'
+    )
+    (tmp_path / "nft").chmod(0o755)
+    theirs.env = theirs.env | {"PATH": f"{tmp_path}:{theirs.env['PATH']}"}
+    theirs.start()
+    try:
+        logged(ours.process, "another program", since)
+        wait.eventually(lambda: rules.in_force(ours), True)
+        ours.process.stop()
+        (tmp_path / "go").touch()
+        stale.change_and_expect_kube_proxy_to_decide()
+    finally:
+        theirs.process.kill()
+        ours.restart(*FLAGS)
+    logged(ours.process, "removed kube-proxy's")
+
+
+@in_one_setup
+def test_rules_that_a_dead_kube_proxy_leaves_are_taken_over_without_a_periodic_look(cluster):
+    ours = cluster.proxy
+    ours.restart("--iptables-sync-period=1h")
+    web = cluster.service("a1")
+    ours.run("nft", "add table ip kube-proxy { chain services {}; }")
+    wait.until(
+        lambda: "kube-proxy's rules serve" in rules.kproxy(ours, "services").stderr, "a note"
+    )
+    logged(ours.process, "removed kube-proxy's")
+    cluster.expect("pod", web.cluster_ip, {"a1"})
 
 
 @in_one_setup

@@ -11,7 +11,7 @@ from hack.testbed import rules, wait
 from hack.testbed.cluster import Cluster
 from hack.testbed.namespace import Namespace
 from hack.testbed.network import ECHO_PORTS, IPV4, Family
-from hack.testbed.probe import REFUSED, Flow, Target
+from hack.testbed.probe import DROPPED, REFUSED, Flow, Target
 from hack.testbed.process import Process
 from hack.testbed.proxy import Implementation, Proxy, Setup
 from hack.testbed.stream import Route, Stream
@@ -172,6 +172,32 @@ def test_a_rollback_in_mid_drain_loses_nothing_and_cleanup_removes_the_rest(
     done = rules.kproxy(ours, "--cleanup")
     assert done.returncode == 0, done.stderr
     assert (virtual_servers(ours), remains(ours)) == (set(), set())
+
+
+def test_our_rules_decide_nothing_once_kube_proxy_is_back(cluster, ours):
+    theirs = cluster.proxy
+    with cluster.batch():
+        doomed, guarded, moving = (cluster.load_balancer("a1", **BOTH) for _ in range(3))
+    theirs.process.stop()
+    with serving(ours) as process:
+        process.until(lambda: "removed kube-proxy's" in process.output(), "the takeover")
+        assert process.stop() == 0
+    deleted = doomed.all_frontends()
+    shut = [guarded.frontend("load_balancer_ip", family) for family in Family]
+    with cluster.unsynced():
+        doomed.delete()
+        guarded.update(loadBalancerSourceRanges=list(cluster.network.node_a.pod_cidrs.values()))
+        moving.set_endpoints("a2")
+    cluster.expect("pod", [*deleted, *moving.all_frontends()], {"a1"})
+    cluster.expect("outside", shut, {"a1"})
+
+    theirs.start(*THEIRS)
+    theirs.wait_ready()
+    assert "kproxy" in ours.run("sh", "-c", "nft list tables; iptables-save").lower()
+    assert [target for target in deleted if cluster.probe("pod", target).outcome == "a1"] == []
+    cluster.expect("outside", shut, {DROPPED})
+    cluster.expect("pod", shut, {"a1"})
+    cluster.expect("pod", moving.all_frontends(), {"a2"})
 
 
 def test_every_server_is_read_though_another_namespace_has_some(netns):

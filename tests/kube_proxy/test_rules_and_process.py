@@ -92,6 +92,20 @@ def test_its_chains_go_and_everyone_elses_stay(netns, family, name, flavor):
     assert kube_proxy.leftovers() == []
 
 
+@pytest.mark.parametrize("flavor", ["nft", "legacy"])
+def test_the_chains_of_a_kube_proxy_that_starts_during_the_removal_stay(netns, flavor):
+    def restore(text):
+        netns.run(f"iptables-{flavor}-restore", "-w", "--noflush", input=text)
+
+    restore(KEPT + LEFT)
+    kube_proxy.disable(Family.IPV4)
+    restore("*nat\n:KUBE-PROXY-CANARY -\n-A KUBE-SERVICES -j KUBE-SVC-A\nCOMMIT\n")
+    before = netns.run(f"iptables-{flavor}", "-w", "-t", "nat", "-S")
+    with pytest.raises(kube_proxy.RestartedError):
+        list(kube_proxy.remove_leftovers())
+    assert netns.run(f"iptables-{flavor}", "-w", "-t", "nat", "-S") == before
+
+
 def test_the_mark_chain_goes_once_nothing_jumps_to_it(netns):
     netns.run("iptables-nft", "-t", "nat", "-N", "KUBE-MARK-MASQ")
     kube_proxy.remove_shared_chains()

@@ -68,7 +68,7 @@ def test_rules_go_once_their_writer_neither_has_nor_takes_a_port(
         yield
 
     monkeypatch.setattr(takeover, "_WAITING_POLL_SECONDS", 0)
-    monkeypatch.setattr(takeover, "_PORT_OFFER_SECONDS", 0.2)
+    monkeypatch.setattr(takeover, "PORT_RETRY_SECONDS", 0.2)
     monkeypatch.setattr(modes, "remove_all_but", lambda *_: iter(()))
     monkeypatch.setattr(kube_proxy, "leftovers", leftovers)
     monkeypatch.setattr(kube_proxy, "is_running", lambda: seen[-1] == SEEN)
@@ -87,7 +87,7 @@ def refuse(*_):
 @pytest.mark.parametrize(("removal", "emptied"), [(refuse, 0), (lambda _: iter([None]), 1)])
 def test_rules_that_will_not_go_are_not_taken_for_a_new_kube_proxys(monkeypatch, removal, emptied):
     """A chain stays while another program's rule jumps to it."""
-    monkeypatch.setattr(takeover, "_PORT_OFFER_SECONDS", 0)
+    monkeypatch.setattr(takeover, "PORT_RETRY_SECONDS", 0)
     monkeypatch.setattr(modes, "remove_all_but", lambda *_: iter(()))
     looks = Mock(side_effect=[[], *[["table"]] * 6, NoMoreLooksError])
     monkeypatch.setattr(kube_proxy, "leftovers", looks)
@@ -155,7 +155,9 @@ def test_a_family_that_cannot_sync_holds_up_no_other_and_keeps_the_old_rules(mon
     )
     monkeypatch.setattr(kube_proxy, "is_running", lambda: False)
     monkeypatch.setattr(kube_proxy, "remove_leftovers", removal := Mock(return_value=iter(())))
-    synced, failing = (AsyncMock(has_synced=Mock(return_value=done)) for done in (True, False))
+    synced, failing = (
+        AsyncMock(has_yielded=Mock(), has_synced=Mock(return_value=done)) for done in (True, False)
+    )
     proxies, ipvs = {Family.IPV4: synced, Family.IPV6: failing}, AsyncMock()
     with pytest.raises(NoMoreLooksError):
         asyncio.run(

@@ -94,6 +94,8 @@ class IptablesBackend:
             drift = Drift(self._family, self._flavor, self._programs)
             found = {table: self._programs.read(table) for table in layout.TABLES}
             role = kube_proxy.our_role(self._family)
+        if self._ruleset and not self._yielded and shared_chains.were_deleted(found["nat"]):
+            kube_proxy.note_cleanup()
         before, after = layout.no_chains(), ruleset.fill(plans)
         self._yielded = {table for table in found if not role.may_write(table, found[table])}
         for table, chains in found.items():
@@ -136,6 +138,9 @@ class IptablesBackend:
     def adopt_clients(self, plans: Collection[ServicePlan]) -> None:
         write = partial(affinity.write_pins, self._programs, self._family)
         adoption.adopt(self._family, plans, write, own_table=None)
+
+    def has_yielded(self) -> bool:
+        return bool(self._yielded)
 
     def take_over(self) -> None:
         if not (self._drift and self._yielded):

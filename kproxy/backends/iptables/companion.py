@@ -6,6 +6,7 @@ iptables' nat table. These rules do both for it. Only the health check ports gro
 
 from collections.abc import Collection
 
+from kproxy import kube_proxy
 from kproxy.backends import labels
 from kproxy.backends.iptables import layout, skeleton
 from kproxy.backends.iptables.commits import transaction
@@ -66,11 +67,16 @@ class Companion:
         return any(self._fingerprint(table) != self._fingerprints.get(table) for table in _CHAINS)
 
     def add_gate(self) -> bool:
-        """Write only the gate, unless some proxy has that chain. Return whether one can be had."""
+        """Write only the gate, unless our iptables mode serves. Return whether one can be had."""
         if not kernel.has_extension(self._family, self._flavor, "connlabel"):
             return False
-        if not kernel.has_chain(self._family, self._flavor, "nat", shared_chains.SERVICES):
-            self._programs.restore([transaction("nat", {}, _gate(), self._read("nat"))])
+        found, gate = self._read("nat"), _gate()
+        goal = shared_chains.leads_to(shared_chains.SERVICES, found.get(shared_chains.SERVICES, ()))
+        if _is_ours(goal) or not ownership.is_ours(goal):
+            # An earlier release's rules are left out, so that they stay until its table has gone.
+            others = {*_CHAINS["nat"], shared_chains.POSTROUTING} - {_GATE}
+            before = _ours({n: rules for n, rules in found.items() if n not in others}, gate)
+            self._programs.restore([transaction("nat", before, gate, found)])
         return True
 
     def ensure(self, node: NodePlan, health_ports: Collection[int], role: Role) -> bool:
@@ -102,6 +108,8 @@ class Companion:
         found = self._read(table) if fingerprint else {}
         if table == "nat":
             self._has_others_nat = _has_others_nat(found)
+            if written and shared_chains.were_deleted(found):
+                kube_proxy.note_cleanup()
         self._yielded.discard(table)
         if not role.may_write(table, found):
             self._yielded.add(table)

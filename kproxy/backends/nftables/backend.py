@@ -125,6 +125,9 @@ class NftablesBackend:
         if self._table:
             self._table.adopt_clients(plans)
 
+    def has_yielded(self) -> bool:
+        return False
+
     def take_over(self) -> None:
         """The gates, which let the table serve, are not this back end's to write."""
 

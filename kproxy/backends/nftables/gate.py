@@ -42,7 +42,8 @@ class Gate:
         if all(chain and chain.rules for chain in found) or kube_proxy.has_nft_table(self._family):
             self._was_open = True
             return False
-        self._link.delete_table()
+        if any(found):
+            self._link.delete_table()
         table = f"{layout_of(self._family).ip} {kube_proxy.NFT_TABLE}"
         lines = [line for line, _ in commands(table, [Wanted(chain) for chain in _CHAINS])]
         try:
@@ -57,4 +58,6 @@ class Gate:
     def remove(self) -> bool:
         """Delete the gate; return whether it was there."""
         self._was_open = False
-        return not kube_proxy.has_nft_table(self._family) and self._link.delete_table()
+        # In this order, a table that kube-proxy makes meanwhile is not taken for the gate.
+        is_gate = self._link.flags() is not None and not kube_proxy.has_nft_table(self._family)
+        return is_gate and self._link.delete_table()

@@ -79,15 +79,22 @@ class Programs:
         """Apply the transactions in order."""
         self._write([line for each in transactions for line in each.lines(self._commit_size)])
 
-    def remove(self, table: str, is_unwanted: Callable[[str], bool]) -> Iterator[None]:
-        """Unhook and delete some chains, pausing after each commit."""
-        commit = []
+    def remove(
+        self, table: str, is_unwanted: Callable[[str], bool], *, unless_chain: str = ""
+    ) -> Iterator[None]:
+        """Unhook and delete some chains, pausing after each commit.
+
+        With `unless_chain`, a commit fails as a whole if the table has a chain of that name.
+        """
+        check = [f"-N {unless_chain}", f"-X {unless_chain}"] if unless_chain else []
+        commit: list[str] = []
         for line in removal(table, self.read(table), is_unwanted).lines(self._commit_size):
-            commit.append(line)
             if line == "COMMIT":
-                self._write(commit)
+                self._write([*commit, *check, line])
                 commit = []
                 yield
+            else:
+                commit.append(line)
 
     def read(self, table: str, *, counters: bool = False) -> Chains:
         """With `counters`, each rule has `-c PACKETS BYTES` in it."""

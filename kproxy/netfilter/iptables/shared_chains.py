@@ -90,6 +90,13 @@ def held(found: Chains) -> Iterator[str]:
     return (name for name in _JUMPS if leads_to(name, found.get(name, ())) != name)
 
 
+def were_deleted(nat: Chains) -> bool:
+    """Whether the way into kproxy's nat rules has gone, though they are there. No flush does so."""
+    return SERVICES not in nat and any(
+        nat.get(name) for name in ("KPROXY-SERVICES", "KPROXY-NFT-GATE")
+    )
+
+
 def filled_by_kube_proxy(table: str, found: Chains) -> bool:
     """Whether the shared chains of this table hold kube-proxy's rules."""
     name = _ALWAYS_FILLED.get(table, "")
