@@ -73,7 +73,7 @@ def _destination(
         return Frontend(target.address.ip, target.protocol, target.address.port)
     if not (ip := frontend.ip or port.node.primary_ip):
         raise KproxyError("this node's address is not known; name the node port as IP:PORT")
-    in_range = frontend.last_port and target.port.isdecimal()
+    in_range = frontend.is_range and target.port.isdecimal()
     return Frontend(ip, frontend.protocol, int(target.port) if in_range else frontend.port)
 
 

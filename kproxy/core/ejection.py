@@ -71,7 +71,7 @@ def members(
     """A Service's endpoints in use that are at these addresses, or on these nodes."""
     node_names = {e.ip: e.node_name for info in slices for e in info.endpoints}
     # A range has no one port to probe. It loses the addresses that declared ports find silent.
-    for port in (port for port in plan.ports if not port.last_port):
+    for port in (port for port in plan.ports if not port.is_range):
         for pool in port.pools().values():
             whole = pool.whole().endpoints
             for address in whole:

@@ -31,8 +31,8 @@ def within(plan: ServicePlan, capabilities: Capabilities) -> ServicePlan:
         ports = (port for port in plan.ports if port.protocol is not Protocol.SCTP)
         message = "this kernel lacks xt_sctp, so SCTP ports are not served"
         plan = _amended(plan, ports, "ProtocolUnavailable", message)
-    if not capabilities.port_ranges and any(port.last_port for port in plan.ports):
-        ports = (port for port in plan.ports if not port.last_port)
+    if not capabilities.port_ranges and any(port.is_range for port in plan.ports):
+        ports = (port for port in plan.ports if not port.is_range)
         message = "port ranges need Linux 5.6 in nftables mode, so they are not served"
         plan = _amended(plan, ports, "PortRangesUnavailable", message)
     if not capabilities.affinity and _uses(plan, Algorithm.LEAST_CONNECTIONS):

@@ -21,6 +21,11 @@ _T = TypeVar("_T")
 TRANSLATED_LABEL = 101
 
 
+def _port_text(first: int, last: int) -> str:
+    """Such as "80", or "8000-9000" for a range."""
+    return f"{first}-{last}" if last else str(first)
+
+
 class Client(enum.StrEnum):
     """Who opens a connection, in the order that packets are tested."""
 
@@ -35,12 +40,21 @@ class Frontend(Struct, frozen=True, order=True, gc=False):
     ip: bytes
     protocol: Protocol
     port: int
-    # Unless zero, this is the range from `port` to here. Any declared port in it comes first.
+    # The end of a port range that starts at `port`, or 0 for a single port. A port that a Service
+    # declares takes precedence over a range that covers it.
     last_port: int = 0
 
     def __str__(self) -> str:
         address = Address(self.ip, self.port) if self.ip else f"*:{self.port}"
         return f"{address}{f'-{self.last_port}' if self.last_port else ''}/{self.protocol}"
+
+    @property
+    def is_range(self) -> bool:
+        return bool(self.last_port)
+
+    @property
+    def port_text(self) -> str:
+        return _port_text(self.port, self.last_port)
 
     def as_node_port(self) -> "Frontend":
         return Frontend(b"", self.protocol, self.port)
@@ -189,13 +203,25 @@ class PortPlan(Struct, frozen=True, gc=False):
     algorithm: Algorithm = Algorithm.RANDOM
     # Unless zero, a client returns to its endpoint for this long, through any of the frontends.
     affinity_seconds: int = 0
-    # Unless zero, this is the range from `port` to here.
+    # The end of a port range that starts at `port`, or 0 for a single port.
     last_port: int = 0
     # Affinity holds a client to one pod across all the Service's ports, as a call's media must
     # follow its signalling. It is set where a Service has port ranges.
     shares_affinity: bool = False
     # Hashing has one slot for each endpoint, so most clients move when the endpoints change.
     plain_hash: bool = False
+
+    @property
+    def is_range(self) -> bool:
+        return bool(self.last_port)
+
+    @property
+    def port_text(self) -> str:
+        return _port_text(self.port, self.last_port)
+
+    def covers(self, number: int) -> bool:
+        """Whether the number is this port's, or lies in this range."""
+        return self.port <= number <= (self.last_port or self.port)
 
     def pools(self) -> dict[TrafficPolicy, Pool]:
         """The pools that some client reaches. All of a port's frontends share them."""

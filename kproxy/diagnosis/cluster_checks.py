@@ -62,13 +62,13 @@ def _is_cluster_dns(view: View, key: Key) -> bool:
     labelled = service.metadata.labels.get("k8s-app") == "kube-dns"
     if not (labelled or key.namespace in ("kube-system", "openshift-dns")):
         return False
-    return any(p.plan.port == dns.PORT and not p.plan.last_port for p in view.ports(key))
+    return any(p.plan.port == dns.PORT and not p.plan.is_range for p in view.ports(key))
 
 
 def _check_dns(view: View, key: Key) -> Finding:
     in_use = set()
     for port, frontend in view.frontends(key):
-        if port.plan.port != dns.PORT or port.plan.last_port:
+        if port.plan.port != dns.PORT or port.plan.is_range:
             continue
         if gap := gaps.endpoint_gap(port):
             return Finding("dns", Status.FAIL, *gap)

@@ -90,7 +90,7 @@ class _Port:
                 state = State.IN_USE if address in in_use else State.NOT_USED
             yield EndpointCount(
                 str(self.view.service.key),
-                str(self.view).rpartition(":")[2],
+                plan.port_text,
                 str(plan.protocol),
                 str(address),
                 endpoint.node_name if endpoint else "",

@@ -63,7 +63,7 @@ def _usable(frontends: Frontends) -> Frontends:
         for port, plan in frontends
         if isinstance(plan.pod, Forward) and isinstance(plan.node, Forward)
         if plan.frontend.protocol is not Protocol.SCTP and not plan.source_ranges
-        if _address(port, plan).ip and not plan.frontend.last_port
+        if _address(port, plan).ip and not plan.frontend.is_range
     ]
     return sorted(good, key=lambda each: each[1].kind)[:MAX_FRONTENDS]
 

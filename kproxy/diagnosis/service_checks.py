@@ -44,7 +44,7 @@ async def check_service(view: View, match: Match) -> list[Finding]:
             findings.append(Finding("endpoints", Status.FAIL, *gap))
             continue
         findings += _local_policy(port, frontends)
-        if port.plan.last_port:
+        if port.plan.is_range:
             cause = f"{port} has endpoints; which ports of a range they listen on is not known"
             findings.append(Finding("endpoints", Status.NOTE, cause))
         elif port.plan.protocol is not Protocol.TCP:

@@ -82,12 +82,12 @@ def _by_name(view: View, target: ByName) -> Match:
     frontends = list(view.frontends(key))
     if target.port and frontends:
         named = [(port, plan) for port, plan in frontends if _is_named(port.plan, target)]
-        declared = {port.plan.protocol for port, _ in named if not port.plan.last_port}
+        declared = {port.plan.protocol for port, _ in named if not port.plan.is_range}
         # A declared port wins over a range.
         frontends = [
             (port, plan)
             for port, plan in named
-            if not (port.plan.last_port and port.plan.protocol in declared)
+            if not (port.plan.is_range and port.plan.protocol in declared)
         ]
         if not frontends:
             asked = f"{target.port}/{target.protocol}" if target.protocol else target.port
@@ -97,8 +97,8 @@ def _by_name(view: View, target: ByName) -> Match:
 
 def _is_named(port: PortPlan, target: ByName) -> bool:
     number = int(target.port) if re.fullmatch("[0-9]{1,5}", target.port) else 0
-    numbered = port.port <= number <= (port.last_port or port.port)
-    return (numbered or target.port == port.name) and target.protocol in (None, port.protocol)
+    matches = port.covers(number) or target.port == port.name
+    return matches and target.protocol in (None, port.protocol)
 
 
 def _nearest(key: Key, view: View) -> list[str]:
@@ -139,5 +139,5 @@ def _ports(view: View, key: Key) -> str:
         f"{port.port}/{port.protocol.lower()}" + (f" ({port.name})" if port.name else "")
         for port in view.services[key].spec.ports
     )
-    ranges = dict.fromkeys(port.plan.name for port in view.ports(key) if port.plan.last_port)
+    ranges = dict.fromkeys(port.plan.name for port in view.ports(key) if port.plan.is_range)
     return words.some((*declared, *ranges))

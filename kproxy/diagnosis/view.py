@@ -33,12 +33,11 @@ class PortView(NamedTuple):
     plan: PortPlan
 
     def __str__(self) -> str:
-        last = f"-{self.plan.last_port}" if self.plan.last_port else ""
-        return f"{self.service.key}:{self.plan.port}{last}"
+        return f"{self.service.key}:{self.plan.port_text}"
 
     def endpoints(self) -> dict[Address, Endpoint]:
         """All of them, in use or not."""
-        name = None if self.plan.last_port else (self.plan.name, self.plan.protocol)
+        name = None if self.plan.is_range else (self.plan.name, self.plan.protocol)
         return dict(sorted(MergedSlices(self.slices, self.node).endpoints(name).items()))
 
 
