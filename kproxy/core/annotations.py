@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import NamedTuple, TypeVar
 
+from msgspec import Struct
+
 from kproxy.core import limits
 from kproxy.core.net import Protocol, is_port
 from kproxy.core.plan import Algorithm, WarningEvent
@@ -49,6 +51,16 @@ class PortRange(NamedTuple):
         return f"{self.protocol}:{self.first}-{self.last}"
 
 
+class ServiceOptions(Struct, frozen=True, kw_only=True, gc=False):
+    """What a Service's annotations ask for. `ServiceInfo` inherits these fields."""
+
+    algorithm: Algorithm
+    locality: LocalityWeights | None
+    port_ranges: tuple[PortRange, ...]
+    # Whether its endpoints may be probed, and ejected if they do not answer.
+    health_checked: bool
+
+
 class Annotations:
     """Reads the annotations of a Service, or of the named slice, and adds to `warnings`."""
 
@@ -58,6 +70,14 @@ class Annotations:
         self._values, self._warnings, self._slice_name = values, warnings, slice_name
         if ours := [name for name in values if _MEANT_FOR_US.match(name)]:
             self._check_names(sorted(ours)[: limits.WARNINGS])
+
+    def service_options(self, default: Algorithm) -> ServiceOptions:
+        return ServiceOptions(
+            algorithm=self.algorithm(default),
+            locality=self.locality_weights(),
+            port_ranges=self.port_ranges(),
+            health_checked=self.health_checked(),
+        )
 
     def algorithm(self, default: Algorithm) -> Algorithm:
         text = self._values.get(ALGORITHM)

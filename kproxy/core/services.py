@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from kproxy.core import limits, objects
-from kproxy.core.annotations import Annotations, LocalityWeights, PortRange
+from kproxy.core.annotations import Annotations, PortRange, ServiceOptions
 from kproxy.core.net import PROTOCOLS, Cidr, Family, Protocol, is_port, parse_ip, ranges_of
 from kproxy.core.objects import Key, Service
 from kproxy.core.plan import Algorithm, TrafficPolicy, WarningEvent
@@ -28,7 +28,7 @@ class PortInfo(Struct, frozen=True, order=True, gc=False):
     node_port: int
 
 
-class ServiceInfo(Struct, frozen=True, kw_only=True, gc=False):
+class ServiceInfo(ServiceOptions, frozen=True, kw_only=True, gc=False):
     """What one family's plan needs of a Service."""
 
     uid: str
@@ -43,11 +43,6 @@ class ServiceInfo(Struct, frozen=True, kw_only=True, gc=False):
     external_policy: TrafficPolicy
     health_check_node_port: int
     affinity_seconds: int
-    algorithm: Algorithm
-    locality: LocalityWeights | None
-    port_ranges: tuple[PortRange, ...]
-    # Whether its endpoints may be probed, and ejected if they do not answer.
-    health_checked: bool
     warnings: tuple[WarningEvent, ...]
 
     def count_frontends(self) -> int:
@@ -85,9 +80,9 @@ def service_info(service: Service, family: Family, default: Algorithm) -> Servic
     cluster_ips = read.ips("clusterIP", texts, len(texts))
     if not cluster_ips:
         return None
-    annotations = Annotations(service.metadata.annotations, read.warnings)
-    ports, port_ranges = read.ports(spec.ports), annotations.port_ranges()
-    room = _room_for_addresses(ports, port_ranges)
+    options = Annotations(service.metadata.annotations, read.warnings).service_options(default)
+    ports = read.ports(spec.ports)
+    room = _room_for_addresses(ports, options.port_ranges)
     ingress = [i.ip for i in service.status.load_balancer.ingress if i.ip and i.ip_mode == "VIP"]
     load_balancer_ips = read.ips("load balancer ingress", ingress, room)
     external_policy = _policy(spec.external_traffic_policy)
@@ -104,11 +99,8 @@ def service_info(service: Service, family: Family, default: Algorithm) -> Servic
         external_policy=external_policy,
         health_check_node_port=spec.health_check_node_port if checks_health else 0,
         affinity_seconds=_affinity_seconds(spec),
-        algorithm=annotations.algorithm(default),
-        locality=annotations.locality_weights(),
-        port_ranges=port_ranges,
-        health_checked=annotations.health_checked(),
         warnings=tuple(read.warnings),
+        **asdict(options),
     )
     return _with_affordable_affinity(info) if info.affinity_seconds else info
 
