@@ -88,7 +88,9 @@ def test_render_gives_the_same_bytes_whatever_the_order_and_hash_seed(file, mode
 
 def test_render_needs_nothing_of_linux(file):
     program = (
-        "import asyncio, socket, sys; sys.platform = 'darwin'; del socket.AF_NETLINK\n"
+        # Once the platform says macOS, these would import modules that Python for Linux lacks.
+        "import asyncio, sysconfig, urllib.request; sysconfig.get_config_vars()\n"
+        "import socket, sys; sys.platform = 'darwin'; del socket.AF_NETLINK\n"
         "sys.modules.update(dict.fromkeys(['pyroute2', 'uvloop', 'nftables', 'fcntl']))\n"
         "from kproxy.cli.main import main\n"
         "import kproxy.cli.diff, kproxy.cli.explain, kproxy.cli.nodes, kproxy.cli.discovery\n"
