@@ -7,12 +7,10 @@ from time import monotonic, sleep, strftime
 
 from kproxy.cli import terminal
 from kproxy.cli.inputs import Inputs
-from kproxy.core.net import Family
 from kproxy.diagnosis import connections, targets, words
 from kproxy.diagnosis.connections import ClientCount, Report
 from kproxy.diagnosis.view import View
 from kproxy.errors import KproxyError
-from kproxy.host.addresses import LazyLocalIps
 from kproxy.host.privileges import require_net_admin
 
 _HEADINGS = ("SERVICE", "ENDPOINT", "NODE", "STATE", "LIVE", "UNANSWERED")
@@ -21,16 +19,6 @@ _WATCH_SECONDS = 2.0
 # Each round reads all of conntrack, so a watch spends at most a fifth of its time at work.
 _REST_PER_WORK = 4
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
-
-
-class _LocalIps:
-    """Read only if some flow has a node port's number."""
-
-    def __init__(self) -> None:
-        self._ips = {family: LazyLocalIps(family) for family in Family}
-
-    def __contains__(self, ip: object) -> bool:
-        return isinstance(ip, bytes) and ip in self._ips[Family.of(ip)]
 
 
 def run(inputs: Inputs) -> int:
@@ -63,7 +51,7 @@ def _count(inputs: Inputs, view: View, target: targets.ByName | targets.ByAddres
         frontends = [each for key in sorted(view.services) for each in view.frontends(key)]
     try:
         with terminal.progress("Reading conntrack"):
-            return connections.count(view, frontends, _LocalIps(), idle_too=bool(target))
+            return connections.count(view, frontends, idle_too=bool(target))
     except OSError as error:
         raise KproxyError(f"cannot read conntrack: {error.strerror or error}") from None
 

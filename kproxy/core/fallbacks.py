@@ -67,7 +67,7 @@ def within_rotations(plan: ServicePlan, capabilities: Capabilities) -> ServicePl
 def within_lists(plan: ServicePlan, default: Algorithm, most: int) -> ServicePlan:
     """The plan without its rotation, or its affinity, if those take iptables too many lists."""
     lists = sum(
-        max((_size(pool) for each in port.frontends for pool in each.pools), default=0)
+        max((_size(pool) for pool in port.pools().values()), default=0)
         for port in plan.ports
         if port.affinity_seconds
     )
@@ -88,7 +88,8 @@ def without_slots(plan: ServicePlan, default: Algorithm) -> ServicePlan:
     limit = f"would pass this node's {SLOT_LIMIT} slots"
     if any(pool.weights for _, each in plan.frontends() for pool in each.pools):
         message = f"weights {limit}; those above 0 count as equal"
-        plan = _amended(plan, map(_unweighted, plan.ports), "SlotLimitReached", message)
+        equal = (port.with_pools(lambda pool: replace(pool, weights=())) for port in plan.ports)
+        plan = _amended(plan, equal, "SlotLimitReached", message)
     if not _uses(plan, Algorithm.CONSISTENT_HASH):
         return plan
     if default is Algorithm.CONSISTENT_HASH:
@@ -156,10 +157,6 @@ def _rotated_endpoints(plan: ServicePlan) -> int:
 
 def _uses(plan: ServicePlan, algorithm: Algorithm) -> bool:
     return any(port.algorithm is algorithm for port in plan.ports)
-
-
-def _unweighted(port: PortPlan) -> PortPlan:
-    return port.with_pools(lambda pool: replace(pool, weights=()))
 
 
 def _in_turn(plan: ServicePlan) -> Iterable[PortPlan]:

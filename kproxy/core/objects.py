@@ -38,7 +38,9 @@ class ObjectMeta(_Fields, frozen=True):
     annotations: dict[str, str] = {}
 
 
-class _Object(_Fields, frozen=True):
+class NamedObject(_Fields, frozen=True):
+    """What every API object has."""
+
     metadata: ObjectMeta
 
     @property
@@ -96,7 +98,7 @@ class ServiceStatus(_Fields, frozen=True):
     load_balancer: LoadBalancerStatus = LoadBalancerStatus()
 
 
-class Service(_Object, frozen=True):
+class Service(NamedObject, frozen=True):
     kind: ClassVar[str] = "Service"
     spec: ServiceSpec = field(default_factory=ServiceSpec)
     status: ServiceStatus = ServiceStatus()
@@ -131,7 +133,7 @@ class EndpointPort(_Fields, frozen=True):
     port: int | None = None
 
 
-class EndpointSlice(_Object, frozen=True):
+class EndpointSlice(NamedObject, frozen=True):
     kind: ClassVar[str] = "EndpointSlice"
     address_type: str = ""
     endpoints: tuple[SliceEndpoint, ...] | None = None
@@ -157,7 +159,7 @@ class NodeStatus(_Fields, frozen=True):
     addresses: tuple[NodeAddress, ...] = ()
 
 
-class Node(_Object, frozen=True):
+class Node(NamedObject, frozen=True):
     kind: ClassVar[str] = "Node"
     spec: NodeSpec = NodeSpec()
     status: NodeStatus = NodeStatus()
@@ -167,7 +169,7 @@ class ServiceCIDRSpec(_Fields, frozen=True):
     cidrs: tuple[str, ...] = ()
 
 
-class ServiceCIDR(_Object, frozen=True):
+class ServiceCIDR(NamedObject, frozen=True):
     kind: ClassVar[str] = "ServiceCIDR"
     spec: ServiceCIDRSpec = ServiceCIDRSpec()
 

@@ -25,8 +25,8 @@ class StickyPort(NamedTuple):
 
     def endpoints(self) -> set[Address]:
         """All that a client on this node can be pinned to."""
-        pools = {pool.policy: pool for each in self.port.frontends for pool in each.pools}
-        return {endpoint for pool in pools.values() for endpoint in pool.whole().endpoints}
+        pools = self.port.pools().values()
+        return {endpoint for pool in pools for endpoint in pool.whole().endpoints}
 
 
 # Gives the pins that one set of rules has for a port. A client may have several.

@@ -383,6 +383,12 @@ class NodePlan(Struct, frozen=True, kw_only=True):
             return self.localhost_node_ports
         return self.in_node_port_ranges(local_ip)
 
+    @property
+    def node_port_ip(self) -> bytes:
+        """The node's primary IP if node ports answer on it, and otherwise empty."""
+        ip = self.primary_ip
+        return ip if ip and self.serves_node_ports_on(ip) else b""
+
     def is_local(self, ip: bytes, local_ips: Container[bytes]) -> bool:
         return ip in LOOPBACK[self.family] or ip in local_ips
 

@@ -2,13 +2,14 @@
 
 import enum
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
 from kproxy.core.net import Address, format_ip
 from kproxy.core.plan import FrontendPlan
 from kproxy.diagnosis.view import PortView, View
+from kproxy.host.addresses import LazyLocalIps
 from kproxy.host.sysctls import conntrack_usage
 from kproxy.netfilter import conntrack
 
@@ -73,8 +74,7 @@ class _Port:
         if not (self.live or idle_too):
             return
         plan, known = self.view.plan, self.view.endpoints()
-        pools = [pool for frontend in plan.frontends for pool in frontend.pools]
-        in_use = {address for pool in pools for address in pool.endpoints}
+        in_use = {address for pool in plan.pools().values() for address in pool.endpoints}
         fronts = {
             e.frontend.endpoint_for(Address(e.frontend.ip, e.frontend.port)) for e in plan.frontends
         }
@@ -100,13 +100,7 @@ class _Port:
             )
 
 
-def count(
-    view: View,
-    chosen: Iterable[tuple[PortView, FrontendPlan]],
-    local_ips: Container[bytes],
-    *,
-    idle_too: bool,
-) -> Report:
+def count(view: View, chosen: Iterable[tuple[PortView, FrontendPlan]], *, idle_too: bool) -> Report:
     """Read the table. With `idle_too`, endpoints that have no connection are listed as well."""
     ports: dict[int, _Port] = {}
     counted = {
@@ -115,7 +109,7 @@ def count(
     }
     clients, others, closed = Counter[bytes](), Counter[bytes](), 0
     for family, (node, _, _) in view.families.items():
-        index = view.index(family)
+        index, local_ips = view.index(family), LazyLocalIps(family)
         for flow in conntrack.all_flows(family):
             found = index.find(flow.destination, node, local_ips)
             front = found and found[1].frontend

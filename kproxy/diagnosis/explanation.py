@@ -112,10 +112,9 @@ def _verdicts(
         clients = (client,)
     verdicts: dict[Verdict, list[Client]] = {}
     for each in clients:
-        shut_out = not isinstance(client, bytes) and _out_of_range(port.node, plan, each)
-        verdicts.setdefault(Refusal.SOURCE_RANGE if shut_out else plan.verdict(each), []).append(
-            each
-        )
+        excluded = not isinstance(client, bytes) and _out_of_range(port.node, plan, each)
+        verdict = Refusal.SOURCE_RANGE if excluded else plan.verdict(each)
+        verdicts.setdefault(verdict, []).append(each)
     return verdicts
 
 
@@ -156,10 +155,8 @@ def _verdict(
     if isinstance(verdict, Forward):
         action, pool = "forward", verdict.pool
     else:
-        action, local = (
-            "reject" if verdict.rejects else "drop",
-            verdict is Refusal.NO_LOCAL_ENDPOINT,
-        )
+        action = "reject" if verdict.rejects else "drop"
+        local = verdict is Refusal.NO_LOCAL_ENDPOINT
         if verdict is Refusal.SOURCE_RANGE:
             endpoints = {}
         policy = TrafficPolicy.LOCAL if local else TrafficPolicy.CLUSTER

@@ -31,13 +31,12 @@ class _Node(NamedTuple):
     view: View
     choice: Choice
     settings: Settings
-    # Those that some Service has.
     families: list[Family]
 
 
 def check_node(view: View, choice: Choice, settings: Settings, *, running: bool) -> list[Finding]:
-    families = [family for family, each in view.families.items() if each.plans] or [Family.IPV4]
-    node, findings = _Node(view, choice, settings, families), [_daemon(choice, running=running)]
+    node = _Node(view, choice, settings, view.families_in_use())
+    findings = [_daemon(choice, running=running)]
     checks = {
         "kernel": _kernel,
         "forwarding": _forwarding,

@@ -83,9 +83,7 @@ def _samples(view: View) -> Frontends:
 
 
 def _address(port: PortView, plan: FrontendPlan) -> Frontend:
-    own = port.node.primary_ip
-    served = own if own and port.node.serves_node_ports_on(own) else b""
-    return replace(plan.frontend, ip=plan.frontend.ip or served)
+    return replace(plan.frontend, ip=plan.frontend.ip or port.node.node_port_ip)
 
 
 def _from_pods(view: View, tracer: Tracer, port: PortView, plan: FrontendPlan) -> Finding:

@@ -82,7 +82,7 @@ def _mode(live: LiveRules, choice: Choice, settings: Settings) -> Finding:
 
 
 def _kernel(view: View, choice: Choice, settings: Settings) -> Iterator[Finding]:
-    families = [family for family, each in view.families.items() if each.plans] or [Family.IPV4]
+    families = view.families_in_use()
     try:
         backends = modes.open_backends(choice)
         found = {family: modes.probe(backends[family], family, settings) for family in families}

@@ -85,9 +85,9 @@ def _local_policy(port: PortView, frontends: list[FrontendPlan]) -> Iterator[Fin
 async def _check_health_port(view: View, match: Match, family: Family) -> list[Finding]:
     node, plans, _ = view.families[family]
     health = plans[match.key].health_check if match.key in plans else None
-    if not (health and node.primary_ip and node.serves_node_ports_on(node.primary_ip)):
+    if not (health and node.node_port_ip):
         return []
-    address = Address(node.primary_ip, health.port)
+    address = Address(node.node_port_ip, health.port)
     status = await probes.http_status(address)
     here = words.count(health.local_endpoints, "local endpoint")
     if status == (200 if health.local_endpoints else 503):
@@ -131,11 +131,9 @@ def _sample(endpoints: Mapping[Address, Endpoint]) -> list[Address]:
 
 def _address_from_node(port: PortView, plan: FrontendPlan) -> Address | None:
     """Where this node reaches the frontend, if it is meant to."""
-    own = port.node.primary_ip
-    if not plan.frontend.ip:
-        served = own and port.node.serves_node_ports_on(own)
-        return Address(own, plan.frontend.port) if own and served else None
-    return Address(plan.frontend.ip, plan.frontend.port) if plan.admits(own or b"") else None
+    ip = plan.frontend.ip or port.node.node_port_ip
+    admitted = plan.admits(port.node.primary_ip or b"")
+    return Address(ip, plan.frontend.port) if ip and admitted else None
 
 
 def _untried(port: PortView, plan: FrontendPlan) -> Finding:

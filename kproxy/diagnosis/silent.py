@@ -15,8 +15,7 @@ def notes(health: EndpointHealth, view: View) -> Iterator[str]:
     if not health.silent:
         return
     plans = (plan for family in view.families.values() for plan in family.plans.values())
-    pools = (pool for plan in plans for _, each in plan.frontends() for pool in each.pools)
-    ejected = {address.ip for pool in pools for address in pool.ejected}
+    ejected = {ip for plan in plans for ip in plan.ejected_ips()}
     groups: dict[tuple[int, str, bool], list[bytes]] = {}
     for ip, silence in sorted(health.silent.items()):
         groups.setdefault((silence.since, silence.cause, ip in ejected), []).append(ip)

@@ -89,6 +89,10 @@ class View:
         """The Service's plan in each family that it has."""
         return [family.plans[key] for family in self.families.values() if key in family.plans]
 
+    def families_in_use(self) -> list[Family]:
+        """The IP families that some Service has, or IPv4 if there is no Service."""
+        return [family for family, each in self.families.items() if each.plans] or [Family.IPV4]
+
     def endpoint_nodes(self) -> set[str]:
         """The nodes that some endpoint names."""
         every = (

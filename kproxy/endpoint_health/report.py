@@ -8,6 +8,7 @@ from hashlib import blake2b
 from kproxy.core.applied import Applied
 from kproxy.core.ejection import Member
 from kproxy.core.net import Family, format_ip
+from kproxy.core.pacing import LogLimiter
 from kproxy.metrics.daemon import EndpointMetrics
 from kproxy.sources.api.events import EventRecorder
 
@@ -15,7 +16,6 @@ log = logging.getLogger(__name__)
 
 # Every node sees the same dead node. About this many of them post an Event, however many there are.
 _REPORTING_NODES = 8
-_QUIET_SECONDS = 60
 _NAMED = 5
 
 
@@ -31,7 +31,8 @@ class Report:
     ) -> None:
         self._node_name, self._events = node_name, events
         self._family, self._metrics = family, metrics
-        self._quiet_until = {"event": 0.0, "overflow": 0.0}
+        # One Event and one warning of an overflow a minute.
+        self._limiter = LogLimiter(2)
         for metric in metrics:
             metric.labels(family)
 
@@ -69,9 +70,7 @@ class Report:
         self._metrics.ejected.labels(self._family).set(len(ips))
 
     def _is_due(self, kind: str) -> bool:
-        if due := time.monotonic() >= self._quiet_until[kind]:
-            self._quiet_until[kind] = time.monotonic() + _QUIET_SECONDS
-        return due
+        return self._limiter.admit(time.monotonic(), kind) is not None
 
 
 def is_reporter(node_name: str, silent_node: str, nodes: int) -> bool:

@@ -25,6 +25,3 @@ class Source(Protocol):
 
         Faults are logged and retried. Only one that needs the user raises `KproxyError`.
         """
-
-    async def load(self) -> list[ApiObject]:
-        """Read all objects once. Any fault raises `KproxyError`."""

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from kproxy.core.objects import Service
 from kproxy.sources.api.formats import json as json_format
 from kproxy.sources.api.formats.base import Event, MalformedResponse, Undecodable
-from kproxy.sources.api.formats.json import ListDecoder, ObjectDecoder, WatchDecoder
+from kproxy.sources.api.formats.json import ListDecoder, WatchDecoder
+from kproxy.sources.api.formats.json import decode as decode_object
 from tests.sources.mock_api import encode, event, service
 
 seeded = settings(
@@ -47,7 +48,7 @@ def read_watch(chunks):
 
 
 def one_by_one(objects):
-    return [ObjectDecoder(Service).decode(msgspec.Raw(encode(obj))) for obj in objects]
+    return [decode_object(Service, msgspec.Raw(encode(obj))) for obj in objects]
 
 
 def as_list(objects):

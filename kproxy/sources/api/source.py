@@ -64,6 +64,7 @@ class ApiSource:
                 reflector.forget_versions()
 
     async def load(self) -> list[ApiObject]:
+        """Read all objects once, for a command. Any fault raises `ApiError`."""
         objects: list[ApiObject] = []
         for resource in self._resources:
             objects += await self._load(resource)

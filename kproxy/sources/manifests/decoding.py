@@ -57,12 +57,7 @@ class Contents(NamedTuple):
     workloads: list[Workload]
 
 
-def decode_objects(data: bytes, origin: str) -> list[Manifest]:
-    """The objects that the daemon reads."""
-    return decode(data, origin, "default").objects
-
-
-def decode(data: bytes, origin: str, namespace: str) -> Contents:
+def decode(data: bytes, origin: str, namespace: str = "default") -> Contents:
     """`namespace` is for the objects that name none."""
     reader = _Reader(namespace)
     reader.read_file(data, origin)

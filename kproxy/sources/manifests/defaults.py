@@ -5,9 +5,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from kproxy.core.objects import (
-    ApiObject,
     EndpointPort,
     EndpointSlice,
+    NamedObject,
     Node,
     Service,
     ServiceCIDR,
@@ -15,7 +15,7 @@ from kproxy.core.objects import (
 )
 from kproxy.sources.manifests.mirroring import Endpoints
 
-_Object = TypeVar("_Object", bound=ApiObject | Endpoints)
+_Object = TypeVar("_Object", bound=NamedObject)
 
 
 def with_defaults(obj: _Object, namespace: str) -> _Object:

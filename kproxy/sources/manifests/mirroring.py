@@ -13,6 +13,7 @@ from kproxy.core.objects import (
     EndpointPort,
     EndpointSlice,
     Key,
+    NamedObject,
     ObjectMeta,
     SliceEndpoint,
 )
@@ -32,16 +33,11 @@ class EndpointSubset(Struct, frozen=True, rename="camel"):
     ports: tuple[EndpointPort, ...] = ()
 
 
-class Endpoints(Struct, frozen=True):
+class Endpoints(NamedObject, frozen=True):
     """The older API object that EndpointSlices replace."""
 
     kind: ClassVar[str] = "Endpoints"
-    metadata: ObjectMeta
     subsets: tuple[EndpointSubset, ...] = ()
-
-    @property
-    def key(self) -> Key:
-        return Key(self.metadata.namespace, self.metadata.name)
 
 
 def mirror(endpoints: Endpoints) -> Iterator[EndpointSlice]:

@@ -11,7 +11,7 @@ from kproxy.core.objects import KINDS, ApiObject, Key, Kind
 from kproxy.errors import KproxyError
 from kproxy.sources.base import Sink
 from kproxy.sources.manifests import files, mirroring
-from kproxy.sources.manifests.decoding import Manifest, decode, decode_objects
+from kproxy.sources.manifests.decoding import Manifest, decode
 from kproxy.sources.manifests.files import Version
 from kproxy.sources.manifests.mirroring import Endpoints
 from kproxy.sources.manifests.workloads import Workloads
@@ -39,9 +39,6 @@ class ManifestSource:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
-
-    async def load(self) -> list[ApiObject]:
-        return read_manifests(self._paths)
 
     async def follow(self, sink: Sink) -> None:
         watcher = await asyncio.to_thread(_Watcher, self._paths)
@@ -149,7 +146,7 @@ class _Watcher:
                 raise KproxyError(
                     f"{files.origin(file)}: empty; write a comment to mean no objects"
                 )
-            self._good[file] = decode_objects(data, files.origin(file))
+            self._good[file] = decode(data, files.origin(file)).objects
         except KproxyError as error:
             self._log_error(error)
             return False

@@ -5,8 +5,7 @@ import yaml
 
 from kproxy.core.objects import EndpointSlice, Key, Service
 from kproxy.errors import KproxyError
-from kproxy.sources.manifests import mirroring
-from kproxy.sources.manifests.decoding import decode_objects
+from kproxy.sources.manifests import decoding, mirroring
 
 SERVICE = """\
 apiVersion: v1
@@ -27,6 +26,10 @@ ports: [{port: 8080}]
 endpoints:
 - addresses: [10.244.1.5]
 """
+
+
+def decode_objects(data, origin):
+    return decoding.decode(data, origin).objects
 
 
 def decode(text):

@@ -18,7 +18,7 @@ def service(name, port=80):
 
 
 def load(*paths):
-    return asyncio.run(ManifestSource(paths).load())
+    return source.read_manifests(paths)
 
 
 class Recorder:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kproxy.errors import KproxyError
-from kproxy.sources.manifests.decoding import decode_objects
+from kproxy.sources.manifests import decoding
 
 WEB = {
     "apiVersion": "v1",
@@ -17,6 +17,10 @@ DB = WEB | {"metadata": {"name": "db"}}
 YAML = "apiVersion: v1\nkind: Service\nmetadata: {name: web}\nspec: {ports: [{port: 80}]}\n"
 PULLED = "Pulled: registry.example/charts/shop:1.2.3\nDigest: sha256:8e39\n"
 RELEASE = "NAME: shop\nLAST DEPLOYED: Sat Dec 26 09:56:08 2026\nUSER-SUPPLIED VALUES:\nkind: x\n"
+
+
+def decode_objects(data, origin):
+    return decoding.decode(data, origin).objects
 
 
 def events(*pairs):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+import msgspec
 from msgspec import DecodeError, Raw, Struct
 from msgspec.json import Decoder
 
@@ -53,25 +54,15 @@ def _status(body: bytes) -> Status:
         return Status(message=body.decode(errors="replace"))
 
 
-def _metadata(raw: Raw) -> Metadata:
-    """The object's name and version, which are empty if even they cannot be read."""
+def decode(kind: Kind, raw: Raw) -> ApiObject | Undecodable:
+    """Decode one object. An `Undecodable` has its name and version, if those can be read."""
     try:
-        return _NAMED.decode(raw).metadata
-    except DECODE_ERRORS:
-        return Metadata()
-
-
-class ObjectDecoder:
-    """Decodes single objects of one kind."""
-
-    def __init__(self, kind: Kind) -> None:
-        self._decoder: Decoder[ApiObject] = Decoder(kind)
-
-    def decode(self, raw: Raw) -> ApiObject | Undecodable:
+        return msgspec.json.decode(raw, type=kind)
+    except DECODE_ERRORS as error:
         try:
-            return self._decoder.decode(raw)
-        except DECODE_ERRORS as error:
-            return Undecodable(_metadata(raw), str(error))
+            return Undecodable(_NAMED.decode(raw).metadata, str(error))
+        except DECODE_ERRORS:
+            return Undecodable(Metadata(), str(error))
 
 
 class ListDecoder:
@@ -87,7 +78,7 @@ class ListDecoder:
     def __init__(self, kind: Kind) -> None:
         self.resource_version = ""
         self._typed: Decoder[_List[Any]] = Decoder(_List[kind])  # type: ignore[valid-type]
-        self._objects = ObjectDecoder(kind)
+        self._kind = kind
         self._pending = bytearray()
         self._next_try = 0
 
@@ -120,7 +111,7 @@ class ListDecoder:
                 decoded = _RAW_LIST.decode(piece)
             except DECODE_ERRORS:
                 return None
-            items = [self._objects.decode(raw) for raw in decoded.items or ()]
+            items = [decode(self._kind, raw) for raw in decoded.items or ()]
         if decoded.metadata:
             self.resource_version = decoded.metadata.resource_version
         return items
@@ -130,7 +121,7 @@ class WatchDecoder:
     """Splits a watch into its events, one for each line."""
 
     def __init__(self, kind: Kind) -> None:
-        self._objects = ObjectDecoder(kind)
+        self._kind = kind
         self._pending = bytearray()
 
     @property
@@ -156,7 +147,7 @@ class WatchDecoder:
             raise MalformedResponse("a line that is not a watch event") from None
         if event.type == "ERROR":
             return _status(bytes(event.object))
-        return Event(event.type, self._objects.decode(event.object))
+        return Event(event.type, decode(self._kind, event.object))
 
 
 JSON = Format("application/json", ListDecoder, WatchDecoder, _status)
