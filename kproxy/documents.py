@@ -98,10 +98,10 @@ def _json_end(text: str, start: int, origin: str) -> int | None:
         return None
     try:
         end = _JSON_SCANNER.raw_decode(text, start)[1]
-        # With its last newline, a file of one value is used without a copy.
+        # The final newline is included, so that slicing a file of one value makes no copy.
         return end + text.startswith("\n", end)
     except json.JSONDecodeError as error:
-        # Unless its bracket never closes, this may be YAML's flow style.
+        # Text that is not JSON may be YAML's flow style, provided that a closing bracket follows.
         if max(text.rfind("}"), text.rfind("]")) >= error.pos and len(text) <= MAX_YAML_BYTES:
             return None
         line, cause = error.lineno, f"invalid JSON: {error.msg} (column {error.colno})"
@@ -229,7 +229,7 @@ class _YamlReader:
             yield self._node(event, depth)
 
     def _mapping(self, depth: int) -> dict[str | int, _Node]:
-        """The last of equal keys wins, even if it comes from a merge."""
+        """Read a mapping's members. Of equal keys the last wins, even if it comes from a merge."""
         members: dict[str | int, _Node] = {}
         nodes = self._members(depth)
         for key, node in zip(nodes, nodes, strict=True):

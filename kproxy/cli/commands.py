@@ -11,7 +11,7 @@ from kproxy.core.net import Family, parse_ip
 from kproxy.core.objects import Key
 from kproxy.core.plan import Client
 
-# As with `kubectl diff`, 1 is an answer: there are changes, or a check has failed.
+# A command exits 2 on an error. As with `kubectl diff`, 1 means changes or a failed check.
 ERROR_STATUS = 2
 
 

@@ -16,8 +16,8 @@ from kproxy.host.privileges import require_net_admin
 _HEADINGS = ("SERVICE", "ENDPOINT", "NODE", "STATE", "LIVE", "UNANSWERED")
 _MAX_ROWS = 16
 _WATCH_SECONDS = 2.0
-# Each round reads all of conntrack, so a watch spends at most a fifth of its time at work.
-_REST_PER_WORK = 4
+# Each round reads all of conntrack, so a watch sleeps at least four times as long as it worked.
+_SLEEP_FACTOR = 4
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
@@ -39,7 +39,7 @@ def run(inputs: Inputs) -> int:
         if not inputs.flags["--watch"]:
             return 0
         gc.collect()
-        sleep(max(_WATCH_SECONDS, _REST_PER_WORK * (monotonic() - started)))
+        sleep(max(_WATCH_SECONDS, _SLEEP_FACTOR * (monotonic() - started)))
         inputs.forget_cluster()
         started, view = monotonic(), inputs.in_force(target)
 

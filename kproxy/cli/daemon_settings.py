@@ -18,7 +18,7 @@ _SOURCES = {_KUBECONFIG, "--master", "--manifests"}
 
 
 def settings_beside(daemon: DaemonInfo | None, flags: Values) -> tuple[Settings, list[str]]:
-    """The settings, and warnings about the user's flags, which are laid over the daemon's."""
+    """Lay the user's flags over a running daemon's; return the settings and any new warnings."""
     if daemon is None:
         settings, _, warnings = load(flags)
         return settings, warnings
@@ -57,7 +57,11 @@ def choice_beside(daemon: DaemonInfo | None, settings: Settings) -> modes.Choice
 def config_beside(
     daemon: DaemonInfo | None, settings: Settings, mode: Mode, probed: modes.Choice | None
 ) -> ProxyConfig:
-    """The planner's input. Capabilities are the daemon's, or else `probed`'s or the mode's."""
+    """The planner's configuration, with the best known capabilities.
+
+    Those are the running daemon's, or else the kernel's if `probed` is given, or else the mode's
+    usual ones.
+    """
     if daemon and daemon.mode is mode and daemon.capabilities:
         capabilities = daemon.capabilities
     elif probed:

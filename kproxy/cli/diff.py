@@ -14,10 +14,10 @@ from kproxy.diagnosis.losses import add_losses
 
 def run(inputs: Inputs) -> int:
     flags = inputs.flags
-    # Whoever names a context means that cluster, and not the kernel of their own machine.
+    # With --context and -f the user means that cluster, and not this machine's kernel.
     planned = flags["--from"] or (flags["--context"] and flags["--filename"])
     differences, notes = _against_files(inputs) if planned else _against_kernel(inputs)
-    with suppress(BrokenPipeError):  # the status still counts
+    with suppress(BrokenPipeError):  # A closed pipe must not change the exit status.
         if inputs.wants_json:
             terminal.print_json({"changes": differences, "notes": notes})
         elif flags["--output"] == "markdown":

@@ -18,7 +18,7 @@ def run(inputs: Inputs) -> int:
     target = inputs.target() if inputs.arguments else None
     findings = _examine(inputs, inputs.choice(), target)
     healthy = all(finding.status is not Status.FAIL for finding in findings)
-    with suppress(BrokenPipeError):  # the status still counts
+    with suppress(BrokenPipeError):  # A closed pipe must not change the exit status.
         if inputs.wants_json:
             terminal.print_json({"healthy": healthy, "findings": findings})
         else:
@@ -41,7 +41,7 @@ def _examine(
         view = View.planned(inputs.config(mode), [])
         findings = node_checks.check_node(view, choice, settings, running=running)
         return [*findings, cluster_checks.unreadable(error)]
-    # The cluster says what should be, and the daemon what is.
+    # A target is checked against the rules that the daemon has applied, which can lag the cluster.
     in_force = inputs.in_force(target) if target and running else view
     match = targets.find(in_force, target, inputs.node_ips(view)) if target else None
     with terminal.progress("Checking the node"):

@@ -75,7 +75,7 @@ def _print(family: Family, differences: list[Difference]) -> None:
 
 
 class _Preview:
-    """One family's first batch is compared with the kernel, and each later one with the last."""
+    """Compares one family's first batch with the kernel, and each later one with the one before."""
 
     def __init__(self, renderer: Renderer, backend: Backend) -> None:
         self._planner, self._renderer, self._backend = Planner(), renderer, backend

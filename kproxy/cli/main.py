@@ -29,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader has seen enough. Python flushes again on exit, and must not fail there.
+        # The reader closed the pipe, as `head` does. Python flushes again on exit, which must not
+        # fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     return status

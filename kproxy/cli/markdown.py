@@ -7,7 +7,7 @@ from kproxy.diagnosis import words
 from kproxy.diagnosis.comparison import Difference
 from kproxy.logs import escape
 
-# With lines of usual length, the whole then fits GitHub's limit of 65,536 characters.
+# Each section is cut to this, so that a usual comment fits GitHub's limit of 65,536 characters.
 _MAX_LINES = 100
 _MARKUP = re.compile(r"[\\`*_<>\[\]|~&#$]")
 

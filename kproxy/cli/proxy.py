@@ -78,7 +78,10 @@ def _prepare_host(settings: Settings) -> None:
 
 
 def _enable_route_localnet(settings: Settings) -> None:
-    """Guard it first: the daemon's own guard comes with its first sync, which may never happen."""
+    """Set route_localnet, once a rule blocks other hosts' packets to 127.0.0.0/8.
+
+    The daemon writes that rule with its first sync, which may never happen.
+    """
     from kproxy.backends import modes
     from kproxy.netfilter import localnet
 

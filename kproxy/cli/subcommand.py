@@ -40,9 +40,10 @@ def run(name: str, argv: Sequence[str]) -> int:
 
     if node := flags.given.get("--node"):
         flags.given["hostnameOverride"] = node
-    # What render prints is for a program, and so depends on its flags alone.
+    # render ignores the cluster's ConfigMap: programs read its output, which must follow its flags.
     inputs = Inputs(flags, arguments, config_map=name != "render")
-    for warning in inputs.warnings if name != "preflight" else ():  # which has them as findings
+    # preflight reports the warnings as findings.
+    for warning in inputs.warnings if name != "preflight" else ():
         terminal.note(warning)
     # Nearly all that a command allocates lives until it exits, so collecting would only cost time.
     gc.disable()

@@ -24,7 +24,7 @@ class Color(enum.IntEnum):
 
 
 def paint(text: str, color: Color | None = None) -> str:
-    """All text from objects goes through here, so none of it can drive the terminal."""
+    """Escape control characters, so that text cannot drive the terminal, and add colour."""
     text = escape(text)
     if color and not os.environ.get("NO_COLOR") and _is_terminal(sys.stdout):
         return f"\x1b[{color}m{text}\x1b[0m"
@@ -67,7 +67,7 @@ def progress(step: str) -> Iterator[None]:
     """Show what is being done, for as long as it takes."""
     shown = _is_terminal(sys.stderr)
     if shown:
-        # Back at the start of the line, a log message overwrites it.
+        # The cursor returns to the start of the line, so that a log message overwrites this one.
         print(f"{step}...", end="\r", file=sys.stderr, flush=True)
     try:
         yield

@@ -55,7 +55,7 @@ def _run(inputs: Inputs) -> int:
         to = _destination(target, port, plan.frontend)
         trace = tracer.send(port, plan, to, None if is_node else source)
         title = f"{port} at {to} from {'this node' if is_node else f'the pod at {client}'}"
-    with suppress(BrokenPipeError):  # the status still counts
+    with suppress(BrokenPipeError):  # A closed pipe must not change the exit status.
         if inputs.wants_json:
             report = {"service": str(match.key), "node": view.config.node_name}
             outcome = to_builtins(trace.outcome)
@@ -68,7 +68,7 @@ def _run(inputs: Inputs) -> int:
 def _destination(
     target: targets.ByName | targets.ByAddress, port: PortView, frontend: Frontend
 ) -> Frontend:
-    """One address and port, where the frontend is a node port or a range."""
+    """The one address and port to send to, as a node port or a range stands for many."""
     if isinstance(target, targets.ByAddress):
         return Frontend(target.address.ip, target.protocol, target.address.port)
     if not (ip := frontend.ip or port.node.primary_ip):

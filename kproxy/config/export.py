@@ -15,7 +15,8 @@ _LEFT_OUT_WHEN_UNSET = {
     "logging.options.text.splitStream",
 }
 
-# /configz shows Go's own structures. These are the names that take more than a capital letter.
+# /configz uses the field names of kube-proxy's Go structs. Most are the file's names with a capital
+# letter, and these are the exceptions.
 _GO_NAMES = {
     "{mode}.masqueradeAll": "Linux.MasqueradeAll",
     "{mode}.minSyncPeriod": "MinSyncPeriod",
@@ -47,7 +48,7 @@ def config_file(values: Values) -> dict[str, Any]:
 
 
 def configz(values: Values) -> bytes:
-    """Both of kube-proxy's layouts: Go's own names until 1.35, and the config file's since."""
+    """The body of /configz. It has kube-proxy's Go names (until 1.35) and the file's (since)."""
     fields = {
         _go_path(option.field): value
         for option, value in _fields(values)

@@ -57,7 +57,7 @@ def read_config_file(file: Path) -> tuple[dict[str, Given], list[str]]:
 
 
 def _choose_section(found: Mapping[_FieldPath, Given]) -> tuple[dict[str, Given], list[str]]:
-    """Keep the section of the mode in use, and warn where the other says something else."""
+    """Use the section of the mode in force, and warn where the other mode's section differs."""
     values = Values()
     values.given = {_FIELDS[p].key: given for p, given in found.items() if not _FIELDS[p].per_mode}
     values.given |= {_FIELDS[p].key: given for p, given in found.items() if p[0] == values.section}
@@ -78,7 +78,7 @@ def _find_configurations(file: Path) -> list[Document]:
     if len(data) > MAX_SIZE:
         raise KproxyError(f"{file}: a config file may be at most {MAX_SIZE >> 20} MiB")
 
-    # kubeadm's own files hold other kinds beside ours.
+    # kubeadm's files hold documents of other kinds too.
     documents = [
         document
         for document in read_documents(data, str(file))
@@ -104,7 +104,7 @@ def _walk(section: Mapping[Any, Any], parent: _FieldPath = ()) -> Iterator[tuple
 
 
 def _means_default(option: Option, value: Any) -> bool:
-    """Go cannot tell a zero from a missing field, so kubeadm writes zeros for the defaults."""
+    """Whether a value stands for the default. kubeadm writes Go's zero values for those."""
     if value is None:
         return True
     if option.keeps_zero:

@@ -59,7 +59,8 @@ def _set(flags: Values, option: Option, text: str) -> None:
     name = f"--{option.flag}"
     try:
         value = option.type.from_flag(text)
-        if not option.field and option not in HIDDEN:  # the others may yet be overridden
+        # An option that has a field is validated later, as the config file may override it.
+        if not option.field and option not in HIDDEN:
             option.type.parse(value)
     except ValueError:
         raise KproxyError(option.type.refusal(name, text)) from None

@@ -1,4 +1,4 @@
-"""What kproxy makes of kube-proxy's `ipvs` section."""
+"""Maps kube-proxy's `ipvs` section to kproxy's algorithms and sync periods."""
 
 from collections.abc import Iterator
 
@@ -30,7 +30,7 @@ def default_algorithm(values: Values) -> Algorithm:
 
 
 def apply(values: Values) -> Iterator[str]:
-    """Put the section's sync periods in force, and warn of what is not done as written."""
+    """Apply the section's sync periods, and yield a warning for each setting not followed."""
     for name in PERIODS:
         key = f"{{mode}}.{name}"
         other = values.given.pop(key, None)

@@ -43,12 +43,15 @@ class Configuration(NamedTuple):
 
     settings: Settings
     values: Values
-    # For the caller to log once.
+    # The caller logs these once.
     warnings: list[str]
 
 
 def load(flags: Values) -> Configuration:
-    """Only the values in force must be valid: not those that are overridden or have no effect."""
+    """Resolve the flags and the config file to settings.
+
+    Only the values in force must be valid, and not those that are overridden or have no effect.
+    """
     values = Values(flags.options.values())
     warnings: list[str] = []
     if path := flags["--config"]:
@@ -84,15 +87,16 @@ def _default_to_ipv6_listeners(values: Values) -> None:
 
 
 def _add_localhost_range(values: Values) -> None:
-    """In nftables mode, an explicit --iptables-localhost-nodeports is short for naming the range.
+    """In nftables mode, let --iptables-localhost-nodeports add 127.0.0.0/8 to nodePortAddresses.
 
-    The field cannot ask for it, because every defaulted file has it true.
+    The field of the config file does not do this, because every generated file sets it to true.
     """
     asked = values.given.get("iptables.localhostNodePorts")
     if asked and asked.value and values.section is Mode.NFTABLES:
         addresses = values.written("nodePortAddresses") or [PRIMARY]
         if all(":" in address for address in addresses):
-            # A family with no range answers everywhere, and must go on doing so.
+            # With no IPv4 range, node ports answered on every IPv4 address. Adding the loopback
+            # range must not narrow that.
             addresses = [*addresses, str(_ALL_IPV4)]
         values.given["nodePortAddresses"] = Given([*addresses, str(_LOOPBACK)], asked.origin)
 
@@ -122,7 +126,8 @@ def _without_effect(values: Values) -> Iterator[str]:
             reasons[f"{mode}.masqueradeBit"] = f"{values.section}.masqueradeBit applies"
     if not values.is_ipvs:
         reasons |= {o.key: "the mode is not ipvs" for o in IPVS_MODE if o.key != _EXCLUDED}
-        # A valid one counts all the same: the kube-proxy before us may have had that mode.
+        # Valid excludeCIDRs apply in any mode, as the kube-proxy that we replace may have used
+        # IPVS.
         if problem := _drop_if_invalid(values, _EXCLUDED):
             yield f"{problem}; it is ignored, as the mode is not ipvs"
     for detector, key in _INTERFACE_FIELDS.items():
@@ -132,7 +137,8 @@ def _without_effect(values: Values) -> Iterator[str]:
         given = values.given.get(key)
         if given and (_drop_if_invalid(values, key) or not values.is_default(key)):
             yield f"{given.origin} has no effect: {reason}"
-    # A valid one is kept without a word: kubeadm always writes it, and doctor uses it.
+    # An unused clusterCIDR gets no warning if it is valid: kubeadm always writes it, and doctor
+    # uses it.
     detects_by_it = values["detectLocalMode"] in (None, DetectLocalMode.CLUSTER_CIDR)
     if not detects_by_it and (problem := _drop_if_invalid(values, "clusterCIDR")):
         yield f"{problem}; it is ignored, as the detect-local mode is not ClusterCIDR"
@@ -142,7 +148,7 @@ def _other_gates(values: Values) -> Iterator[str]:
     known = {EXTERNAL_IPS_GATE, LOCALHOST_GATE, WATCH_LIST_GATE}
     if others := sorted(values["featureGates"].keys() - known):
         origin = values.given["featureGates"].origin
-        # Passing over a typo in this one would leave open what the user meant to close.
+        # A typo in this gate is an error, as ignoring it would leave externalIPs enabled.
         if typos := difflib.get_close_matches(EXTERNAL_IPS_GATE, others, n=1, cutoff=0.85):
             raise KproxyError(
                 f"{origin}: unknown gate {quote(typos[0])}; write {EXTERNAL_IPS_GATE}"
@@ -151,7 +157,7 @@ def _other_gates(values: Values) -> Iterator[str]:
 
 
 def _drop_if_invalid(values: Values, key: str) -> str | None:
-    """Return what was wrong with the value, if anything."""
+    """Forget the option's value if it is invalid, and return what was wrong with it."""
     given = values.given.get(key)
     if given and (problem := values.options[key].type.problem(given.origin, given.value)):
         del values.given[key]
@@ -209,7 +215,8 @@ def _proxy_config(values: Values) -> ProxyConfig:
     nftables = values.section is Mode.NFTABLES
     addresses = values["nodePortAddresses"] or ([PRIMARY] if nftables else [])
     ranges = tuple(address for address in addresses if isinstance(address, Cidr))
-    # In these two cases only a range within 127.0.0.0/8 asks for localhost.
+    # In nftables mode, and with "primary", node ports answer on localhost only if a range within
+    # 127.0.0.0/8 is given.
     needs_naming = nftables or (PRIMARY in addresses and _ALL_IPV4 not in ranges)
     on_localhost = not needs_naming or any(cidr.ip in _LOOPBACK for cidr in ranges)
     gates, localhost_allowed = values["featureGates"], values["iptables.localhostNodePorts"]

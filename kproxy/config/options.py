@@ -19,20 +19,20 @@ WATCH_LIST_GATE = "WatchListClient"
 class Option(NamedTuple):
     """One setting: its flag, its field in the config file, or both."""
 
-    # Without its dashes. Empty for a field that has no flag.
+    # The flag's name without dashes. It is empty for a field that has no flag.
     flag: str
     # The dotted path in the config file, where "{mode}" is the section of the mode in use.
     # Empty for a flag that has no field.
     field: str
     type: ValueType
-    # In the file's form.
+    # The default, as the config file would hold it.
     default: Any
     # What it does or, for an option with no effect, why it has none.
     help: str
     short: str = ""
-    # In a file, 0 means 0 and only null means the default.
+    # Whether 0 in the file means 0. Otherwise it stands for the default, as null always does.
     keeps_zero: bool = False
-    # The flag still counts beside --config.
+    # Whether the flag overrides the file. Most flags are ignored when --config is given.
     beats_file: bool = False
 
     @property

@@ -16,7 +16,7 @@ class Mode(enum.StrEnum):
     IPTABLES = "iptables"
 
 
-# kube-proxy's third mode. It is accepted, and served as an unset one is.
+# kube-proxy's third mode is accepted. kproxy then chooses a back end as if no mode were set.
 IPVS = "ipvs"
 
 
@@ -38,15 +38,16 @@ class EndpointHealthMode(enum.StrEnum):
 class ClientConnection(Struct, frozen=True, kw_only=True):
     """Where the API server is, and how to ask it."""
 
-    # With neither, `KUBECONFIG` is used, and then the pod's service account.
+    # With neither `kubeconfig` nor `master`, $KUBECONFIG is used, and then the pod's service
+    # account.
     kubeconfig: Path | None = None
     master: str = ""
-    # In place of the kubeconfig's current one.
+    # The context to use in place of the kubeconfig's current one.
     context: str = ""
     qps: float = 5
     burst: int = 10
     content_type: str = "application/vnd.kubernetes.protobuf"
-    # In place of `content_type`, with commas between the types.
+    # Media types to accept in place of `content_type`, separated by commas.
     accept_content_types: str = ""
     # Whether to ask for streaming lists.
     watch_list: bool = False
@@ -65,9 +66,9 @@ class Conntrack(Struct, frozen=True, kw_only=True):
 
 
 class Ipvs(Struct, frozen=True, kw_only=True):
-    """What remains in force of kube-proxy's `ipvs` section, besides the scheduler and periods."""
+    """The settings of kube-proxy's `ipvs` section that apply, besides the scheduler and periods."""
 
-    # The mode is ipvs.
+    # Whether the configured mode is ipvs.
     is_mode: bool = False
     # Virtual servers in these ranges are never removed.
     exclude_cidrs: tuple[Cidr, ...] = ()

@@ -54,7 +54,7 @@ class ValueType(NamedTuple):
         return f"{name}: invalid value {quote(value)}: must be {self.allowed}{advice}"
 
     def _only_quoted(self, value: object) -> bool:
-        """Whether it is a good number or boolean, but written as text."""
+        """Whether the value is a valid number or boolean that was written in quotes."""
         try:
             unquoted = self.from_flag(_text(value))
             self.parse(unquoted)
@@ -162,7 +162,7 @@ def _node_name(value: Any) -> str:
 
 
 def _address(value: Any) -> Address | None:
-    """An address with port 0 was given without a port."""
+    """Parse IP:PORT. A bare IP gets port 0, and empty text gives None."""
     if not _text(value):
         return None
     if match := re.fullmatch(r"(?:\[(.+)\]|([^:]+)):([0-9]{1,5})", value):

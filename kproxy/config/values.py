@@ -1,4 +1,4 @@
-"""The options that the user set, over the defaults of the rest."""
+"""The values of all options: those that the user set, and the defaults of the rest."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from kproxy.errors import KproxyError
 class Given(NamedTuple):
     """A value that the user set, and where."""
 
-    # In the file's form. It is validated only if it comes into force.
+    # The value as the config file would hold it. It is validated only if it is used.
     value: Any
     # How messages name it: "--cluster-cidr", or "config.conf:9: clusterCIDR".
     origin: str
@@ -40,7 +40,7 @@ class Values:
         return bool(self.written(key) == self.options[key].default)
 
     def overrides(self, option: Option, given: Given) -> bool:
-        """Whether a value that was passed over is neither the default nor the one in force."""
+        """Whether an ignored value differs from both the default and the value in force."""
         same = (option.default, self.written(option.key))
         invalid = option.type.problem(given.origin, given.value)
         return bool(invalid) or option.type.normalize(given.value) not in same

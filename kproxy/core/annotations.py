@@ -1,4 +1,7 @@
-"""kproxy's annotations. A mistake in one costs only the entry that has it, and gives a warning."""
+"""Parses kproxy's annotations.
+
+An invalid entry is skipped with a warning, and the other entries still apply.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -41,7 +44,7 @@ class LocalityWeights(NamedTuple):
 
 
 class PortRange(NamedTuple):
-    """Ports that lead to the same port of an endpoint. Both ends are included."""
+    """A range of ports, both ends included. A connection keeps its port at the endpoint."""
 
     protocol: Protocol
     first: int
@@ -108,7 +111,7 @@ class Annotations:
             return None
 
     def locality_weights(self) -> LocalityWeights | None:
-        """A place that is left out weighs as much as the next wider one, and `other` weighs 1."""
+        """Parse the weights. `node` defaults to `zone`, `zone` to `other`, and `other` to 1."""
         if LOCALITY_WEIGHTS not in self._values:
             return None
         given: dict[str, int] = {}
@@ -120,7 +123,7 @@ class Annotations:
         return LocalityWeights(given.get("node", zone), zone, other)
 
     def port_ranges(self) -> tuple[PortRange, ...]:
-        """In order. Ranges that overlap are joined, and those past the limit are left out."""
+        """Parse and sort the ranges. Overlaps are joined, and any past the limit are dropped."""
         if PORT_RANGES not in self._values:
             return ()
         ranges: tuple[PortRange, ...] = ()
@@ -158,7 +161,7 @@ class Annotations:
         return place, self._weight(LOCALITY_WEIGHTS, weight)
 
     def _weight(self, name: str, text: str) -> int:
-        """The nearest weight to a number. Only a number that is 0 or less drains an endpoint."""
+        """Round a number to a valid weight. A positive one never becomes 0, which would drain."""
         problem = f"{text!r:.40} is not a whole number from 0 to {MAX_WEIGHT}"
         if not _NUMBER.fullmatch(text.strip()):
             raise ValueError(problem)

@@ -1,4 +1,8 @@
-"""Slots: the list that a new connection picks its endpoint from."""
+"""Balancing: how a pool's endpoints become slots.
+
+A new connection picks one slot, and goes to the endpoint in it. An endpoint with more slots gets
+more connections.
+"""
 
 import random
 from collections import Counter
@@ -13,20 +17,21 @@ from kproxy.core.plan import Algorithm, Capabilities, Pool, PortPlan, ServicePla
 
 # How many slots consistent hashing and weights may use on one node, for each IP family.
 SLOT_LIMIT = 250_000
-# Up to these sizes each frontend has a copy of a pool's slots, and Services can share their rules.
+# Up to these sizes, each frontend has its own copy of a pool's slots. That lets Services share
+# their rules.
 MOST_OWN_SLOTS, MOST_OWN_FRONTENDS = 100, 8
 
-# Primes, so that every stride visits every slot. The steps are wide because growing the table
-# moves most clients.
+# The sizes of a Maglev table are prime, so that every stride visits every slot. There are few of
+# them, because a change of size moves most clients to another endpoint.
 _TABLE_SIZES = (1021, 10_007, 65_521)
-# With ten slots each, one more or less keeps a share within 10% of even.
+# With ten slots for an endpoint, one slot more or less changes its share by only 10%.
 _SLOTS_PER_ENDPOINT = 10
 # Weights that add up to no more than this are always met exactly.
 _EXACT_SLOTS = 1024
 
 
 def slots(port: PortPlan, pool: Pool) -> tuple[Address, ...]:
-    """The endpoints, each as often as its share calls for, in the order of a rotation."""
+    """The pool's slots in rotation order. Each endpoint appears in proportion to its share."""
     weights = pool.weights_in_use()
     if _uses_maglev(port):
         return _maglev(pool.endpoints, weights)
@@ -36,7 +41,7 @@ def slots(port: PortPlan, pool: Pool) -> tuple[Address, ...]:
 
 
 def shares(port: PortPlan, pool: Pool) -> dict[Address, float]:
-    """The fraction of new connections, or of clients if they are hashed, that each gets."""
+    """Each endpoint's fraction of the new connections or, with hashing, of the clients."""
     table = slots(port, pool)
     held = Counter(table)
     return {endpoint: held[endpoint] / len(table) for endpoint in pool.endpoints}
@@ -50,7 +55,7 @@ class Pick(NamedTuple):
 
 
 def next_pick(port: PortPlan, pool: Pool, last: Pick | None) -> Pick:
-    """What the rules would choose for a lone client's next connection."""
+    """Choose the endpoint for one client's next connection, as the kernel's rules would."""
     sticks = port.affinity_seconds or port.algorithm is Algorithm.CONSISTENT_HASH
     if last and sticks and last.endpoint in pool.endpoints:
         return last
@@ -69,7 +74,10 @@ def stored_once(port: PortPlan, slot_count: int) -> bool:
 
 
 def slots_needed(plan: ServicePlan, capabilities: Capabilities) -> int:
-    """What a Service asks of the `SlotBudget`. Weights get a slot for each endpoint free."""
+    """The number of slots that a Service needs from the `SlotBudget`.
+
+    With weights, the first slot of each endpoint is not counted, as any pool has that one.
+    """
     needed = 0
     for port in plan.ports:
         used = [pool for frontend in port.frontends for pool in frontend.pools]
@@ -98,10 +106,10 @@ def _weighted_size(weights: tuple[int, ...]) -> int:
 
 @lru_cache(maxsize=64)
 def _turns(weights: tuple[int, ...], size: int) -> tuple[int, ...]:
-    """That many indexes into the weights, each in proportion and evenly spaced.
+    """Return `size` indexes into `weights`, each in proportion to its weight and evenly spaced.
 
-    Running totals are rounded, lightest first, so endpoints of one weight are together within one
-    slot of their share, however many they are.
+    The running total is rounded, not each count. So all the endpoints of one weight together are
+    within one slot of their share, however many they are.
     """
     total, running, given = sum(weights), 0, 0
     places = []
@@ -123,10 +131,10 @@ def _table_size(endpoints: int) -> int:
 
 @lru_cache(maxsize=64)
 def _maglev(endpoints: tuple[Address, ...], weights: tuple[int, ...]) -> tuple[Address, ...]:
-    """Let the endpoints take turns at their favourite free slot.
+    """Build a Maglev table: the endpoints take turns to fill the free slot that they prefer.
 
-    Each one's order of preference depends on its address alone, so it keeps most of its slots when
-    others come and go. Nodes must agree on the result across releases: never change the hash.
+    An endpoint's order of preference depends only on its address, so it keeps most of its slots
+    when others come and go. Nodes must agree on the result across releases: never change the hash.
     """
     size = _table_size(len(endpoints))
     if size < 2:
@@ -146,7 +154,7 @@ def _maglev(endpoints: tuple[Address, ...], weights: tuple[int, ...]) -> tuple[A
 
 
 class SlotBudget:
-    """Shares the slots out, oldest Service first, so that every node grants the same ones."""
+    """Grants a limited number of slots, oldest Service first, so that all nodes agree."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -155,7 +163,7 @@ class SlotBudget:
         self.denied: set[Key] = set()
 
     def request(self, key: Key, created: str, count: int) -> None:
-        """Replace what a Service asks for."""
+        """Set how many slots a Service needs, in place of its earlier request."""
         before = self._requests.pop(key, None)
         if count:
             self._requests[key] = (created, key, count)

@@ -1,4 +1,4 @@
-"""Who gets a frontend that several Services claim."""
+"""Decides which Service gets a frontend that several Services claim."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
@@ -15,7 +15,10 @@ from kproxy.core.services import PortInfo, ServiceInfo
 
 
 class Claim(Struct, frozen=True, order=True, gc=False):
-    """The least claim wins. No field depends on arrival, so every node picks the same one."""
+    """One Service port's claim to a frontend. The claim that sorts first wins.
+
+    No field depends on the order in which objects arrived, so every node picks the same winner.
+    """
 
     kind: FrontendKind
     created: str
@@ -56,7 +59,7 @@ def range_claims_of(key: Key, service: ServiceInfo) -> Iterator[tuple[Frontend, 
 
 
 def port_of(ports: PortRange) -> PortInfo:
-    """A range as a port, with a name that no declared port can have."""
+    """Represent a port range as a Service port, with a name that no declared port can have."""
     return PortInfo(str(ports), ports.protocol, ports.first, 0)
 
 
@@ -71,13 +74,14 @@ class Claims:
     """An index from each frontend to its claimants."""
 
     def __init__(self) -> None:
-        # Each list is in order, so the winner is first.
+        # Each list of claims is sorted, so the winner is first.
         self._claims: dict[Frontend, list[Claim]] = {}
         self._ranges: dict[bytes, list[tuple[Claim, Frontend]]] = {}
-        # The declared frontends by address. It is kept only while some Service has a range.
+        # The single-port frontends at each address. They are indexed only while some Service has a
+        # port range, as only ranges need them.
         self._declared: dict[bytes, set[Frontend]] = {}
-        # Since the last `settle`: who had won each frontend that was contested, and the addresses
-        # with ranges whose claims changed.
+        # These record what changed since the last `settle`: the earlier winner of each contested
+        # frontend, and the addresses at which a range may be affected.
         self._winners_before: dict[Frontend, Claim] = {}
         self._changed_ips: set[bytes] = set()
 
@@ -85,24 +89,27 @@ class Claims:
         return self._claims[frontend][0]
 
     def admits_range(self, ports: Frontend, claim: Claim) -> bool:
-        """Whether a range is among as many as one address may have."""
+        """Whether the range is within the limit on the number of ranges at one address."""
         return bisect_left(self._ranges[ports.ip], (claim, ports)) < limits.RANGE_CLAIMS
 
     def parts_won(self, ports: Frontend, claim: Claim) -> list[Frontend]:
-        """What lesser claims leave of a range. Declared ports are only tried before it."""
+        """The parts of a range that no range with a better claim covers.
+
+        Declared ports are not cut out, because the rules match them before any range.
+        """
         parts = [ports]
-        for taken, _ in self._lesser_ranges(ports, claim):
+        for taken, _ in self._better_ranges(ports, claim):
             parts = [rest for part in parts for rest in _without(part, taken)]
         return parts
 
     def winners_in(self, ports: Frontend, claim: Claim) -> Iterator[tuple[Frontend, Claim]]:
         """The ranges and the declared ports that are served in place of some of this range."""
-        yield from self._lesser_ranges(ports, claim)
+        yield from self._better_ranges(ports, claim)
         declared = self._declared.get(ports.ip, ())
         yield from ((each, self.winner(each)) for each in declared if ports.covers(each))
 
     def replace(self, key: Key, old: ServiceInfo | None, new: ServiceInfo | None) -> None:
-        """Swap a Service's claims."""
+        """Replace a Service's old claims with its new ones."""
         for frontend, claim in claims_of(key, old) if old else ():
             claims = self._claims[frontend]
             if len(claims) == 1:
@@ -120,7 +127,7 @@ class Claims:
             self._replace_ranges(key, old, new)
 
     def settle(self) -> set[Key]:
-        """The Services that the swaps since the last call bear on, beside those swapped."""
+        """The Services that may have won or lost a frontend by a `replace` since the last call."""
         affected = {c.service for ip in self._changed_ips for c, _ in self._ranges.get(ip, ())}
         for frontend, winner in self._winners_before.items():
             if (claims := self._claims.get(frontend)) and claims[0] != winner:
@@ -128,7 +135,7 @@ class Claims:
         self._winners_before, self._changed_ips = {}, set()
         return affected
 
-    def _lesser_ranges(self, ports: Frontend, claim: Claim) -> Iterator[tuple[Frontend, Claim]]:
+    def _better_ranges(self, ports: Frontend, claim: Claim) -> Iterator[tuple[Frontend, Claim]]:
         for their_claim, other in takewhile(lambda each: each[0] < claim, self._ranges[ports.ip]):
             overlaps = other.port <= ports.last_port and ports.port <= other.last_port
             if overlaps and other.protocol is ports.protocol:

@@ -1,4 +1,4 @@
-"""The receiving end: object events in, batches of changes out."""
+"""Tracks object events for one IP family, and hands them to a sync as a batch of changes."""
 
 from collections.abc import Iterable, Mapping
 
@@ -16,7 +16,7 @@ from kproxy.core.services import ServiceChangeTracker, ServiceInfo
 
 
 class Batch(Struct, frozen=True):
-    """What changed in one family since the last drain. It shares nothing mutable."""
+    """What changed in one family since the last `drain`. Another thread can safely read it."""
 
     node: NodePlan
     services: dict[Key, ServiceInfo | None]
@@ -60,12 +60,12 @@ class ClusterTracker:
         if kind is ServiceCIDR:
             self._service_cidrs.pop(key, None)
         elif key.name == self._config.node_name:
-            # Its pods and addresses outlive the object, so their rules stay as they are.
+            # A deleted Node's pods and addresses still exist, so the rules stay as they are.
             self.node = replace(self.node, eligible=False)
         return self._replan_node()
 
     def limit_to(self, capabilities: Mapping[Family, Capabilities]) -> None:
-        """Take in what the kernel can do, which may be known only after the first objects."""
+        """Set the kernel's capabilities, which may become known after the first objects."""
         self._config = replace(self._config, capabilities=capabilities)
         self._replan_node()
 

@@ -1,4 +1,4 @@
-"""Which endpoints that are ready, but do not answer, this node stops choosing."""
+"""Ejection: this node stops choosing endpoints that are ready but silent (do not answer)."""
 
 from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
@@ -10,7 +10,8 @@ from kproxy.core.endpoints import Slices
 from kproxy.core.net import Address, format_ip
 from kproxy.core.plan import Pool, PortPlan, ServicePlan
 
-# How long the kernel keeps endpoints out after the daemon last asked it to.
+# An ejection lasts this long in the kernel unless the daemon renews it, so that a dead daemon
+# cannot keep an endpoint out.
 LEASE_SECONDS = 60
 RENEW_SECONDS = LEASE_SECONDS / 6
 
@@ -23,17 +24,17 @@ class Silence(Struct, frozen=True):
 
 
 class EndpointHealth(Struct, frozen=True):
-    """What this node's probes have found: by address, as a pod is lost with all its ports."""
+    """The results of this node's probes. They are by IP, as a pod fails with all its ports."""
 
     silent: Mapping[bytes, Silence] = {}
-    # Addresses that have just answered. Only some that share a pool with a silent one are asked.
+    # Addresses that answered a recent probe. Only a few peers of silent endpoints are probed.
     answering: frozenset[bytes] = frozenset()
 
 
 def without_silent(pool: Pool, health: EndpointHealth) -> Pool:
-    """Eject a pool's silent endpoints, if one of the rest is known to answer.
+    """Eject a pool's silent endpoints, if at least one of the others is known to answer.
 
-    Half of the pool stays in any case, or the load of the others might bring down the rest.
+    At most half of the pool is ejected, so that the extra load does not bring down the rest.
     """
     silent = [endpoint for endpoint in pool.endpoints if endpoint.ip in health.silent]
     if not silent or not any(endpoint.ip in health.answering for endpoint in pool.endpoints):
@@ -50,7 +51,7 @@ def has_any(slices: Slices, ips: Container[bytes], nodes: Container[str] = ()) -
 
 
 class Member(NamedTuple):
-    """An endpoint as one of a pool's."""
+    """An endpoint, with the Service, port and pool that it belongs to."""
 
     address: Address
     node_name: str
@@ -70,7 +71,8 @@ def members(
 ) -> Iterator[Member]:
     """A Service's endpoints in use that are at these addresses, or on these nodes."""
     node_names = {e.ip: e.node_name for info in slices for e in info.endpoints}
-    # A range has no one port to probe. It loses the addresses that declared ports find silent.
+    # A port range has no single port to probe, so it is skipped. An address that is found silent at
+    # a declared port is ejected from the range too.
     for port in (port for port in plan.ports if not port.is_range):
         for pool in port.pools().values():
             whole = pool.whole().endpoints

@@ -37,7 +37,7 @@ class Endpoint(Struct, frozen=True, gc=False):
 
 
 class WeightedEndpoint(Endpoint, frozen=True, gc=False):
-    """An endpoint of a slice that has a weight. The others are spared the field's memory."""
+    """An endpoint whose slice has a weight. As a subclass, it costs the others no memory."""
 
     weight: int = 1
 
@@ -121,7 +121,7 @@ class EndpointsChangeTracker:
 
     def __init__(self, family: Family, started: float = 0.0) -> None:
         self._family = family
-        # Changes triggered before this Unix time say nothing about how fast we are.
+        # A change that was triggered before this Unix time is not timed, as its delay is not ours.
         self._started = started
         self._owners: dict[Key, Key] = {}
         self._previous: dict[Key, Slices] = {}

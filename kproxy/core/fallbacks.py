@@ -1,4 +1,7 @@
-"""The nearest plan to one that this node cannot have. Each carries a warning that says why."""
+"""Fallbacks: reduced plans for a Service that this node cannot serve as written.
+
+Each adds a warning that says what was changed and why.
+"""
 
 from collections.abc import Iterable
 
@@ -37,7 +40,7 @@ def within(plan: ServicePlan, capabilities: Capabilities) -> ServicePlan:
         plan = _amended(plan, ports, "PortRangesUnavailable", message)
     if not capabilities.affinity and _uses(plan, Algorithm.LEAST_CONNECTIONS):
         message = "least-connections needs iptables' recent match; using round-robin instead"
-        plan = _amended(plan, _in_turn(plan), "AlgorithmUnavailable", message)
+        plan = _amended(plan, _round_robin(plan), "AlgorithmUnavailable", message)
     if not capabilities.affinity and any(port.affinity_seconds for port in plan.ports):
         ports = (replace(port, affinity_seconds=0) for port in plan.ports)
         message = "this kernel lacks xt_recent, so ClientIP affinity is off"
@@ -51,7 +54,7 @@ def within(plan: ServicePlan, capabilities: Capabilities) -> ServicePlan:
 
 
 def within_rotations(plan: ServicePlan, capabilities: Capabilities) -> ServicePlan:
-    """The plan without an algorithm whose work for each endpoint of each frontend is too much."""
+    """Fall back to a simpler algorithm if the frontends' rotations have too many endpoints."""
     if _rotated_endpoints(plan) <= limits.TARGETS:
         return plan
     limit = f"is for at most {limits.TARGETS:,} endpoints over all frontends"
@@ -60,12 +63,12 @@ def within_rotations(plan: ServicePlan, capabilities: Capabilities) -> ServicePl
         return _amended(plan, _at_random(plan, 0), limits.REASON, message)
     if _uses(plan, Algorithm.LEAST_CONNECTIONS):
         message = f"using round-robin: least-connections {limit}"
-        return _amended(plan, _in_turn(plan), limits.REASON, message)
+        return _amended(plan, _round_robin(plan), limits.REASON, message)
     return plan
 
 
 def within_lists(plan: ServicePlan, default: Algorithm, most: int) -> ServicePlan:
-    """The plan without its rotation, or its affinity, if those take iptables too many lists."""
+    """Drop a Service's affinity or rotation if it needs over `most` iptables `recent` lists."""
     lists = sum(
         max((_size(pool) for pool in port.pools().values()), default=0)
         for port in plan.ports
@@ -75,7 +78,7 @@ def within_lists(plan: ServicePlan, default: Algorithm, most: int) -> ServicePla
     if lists > most:
         lists, ports = 0, (replace(port, affinity_seconds=0) for port in plan.ports)
         plan = _amended(plan, ports, limits.REASON, f"served without ClientIP affinity: {limit}")
-    # Where round robin is the default, it only counts packets.
+    # Where round robin is the default algorithm, it counts packets and needs no list.
     if default is not Algorithm.ROUND_ROBIN:
         lists += _rotated_endpoints(plan)
     if lists > most:
@@ -84,7 +87,7 @@ def within_lists(plan: ServicePlan, default: Algorithm, most: int) -> ServicePla
 
 
 def without_slots(plan: ServicePlan, default: Algorithm) -> ServicePlan:
-    """The plan with one slot for each endpoint."""
+    """Drop weights and Maglev hashing, for a Service that the slot budget has no room for."""
     limit = f"would pass this node's {SLOT_LIMIT} slots"
     if any(pool.weights for _, each in plan.frontends() for pool in each.pools):
         message = f"weights {limit}; those above 0 count as equal"
@@ -93,7 +96,8 @@ def without_slots(plan: ServicePlan, default: Algorithm) -> ServicePlan:
     if not _uses(plan, Algorithm.CONSISTENT_HASH):
         return plan
     if default is Algorithm.CONSISTENT_HASH:
-        # Few of a large cluster's Services fit, and all were promised that clients stay put.
+        # In a large cluster few Services fit the budget. The default promises all of them that a
+        # client keeps its endpoint, and a plain hash still does that.
         ports, instead = (replace(port, plain_hash=True) for port in plan.ports), "a plain hash"
         return _amended(
             plan, ports, "SlotLimitReached", f"consistent-hash {limit}; using {instead}"
@@ -103,13 +107,14 @@ def without_slots(plan: ServicePlan, default: Algorithm) -> ServicePlan:
 
 
 def without_lists(plan: ServicePlan, most: int) -> ServicePlan:
+    """Fall back from least connections to round robin, as the node's `recent` lists are used up."""
     limit = f"iptables mode's {most} endpoints on this node"
     message = f"least-connections would pass {limit}; using round-robin"
-    return _amended(plan, _in_turn(plan), "AlgorithmUnavailable", message)
+    return _amended(plan, _round_robin(plan), "AlgorithmUnavailable", message)
 
 
 def when_refused(plan: ServicePlan, applied: ServicePlan | None, cause: str) -> list[ServicePlan]:
-    """What may stand in for a plan that the kernel refuses, best first. The last has no rules."""
+    """The plans to try when the kernel refuses this one, best first. The last has no rules."""
     choices = []
     if any(each.source_ranges for _, each in plan.frontends()):
         text = f"changes are not applied to its source ranges, which now admit nobody: {cause}"
@@ -132,7 +137,7 @@ def _guards_closed(port: PortPlan) -> PortPlan:
 
 
 def _as_applied(plan: ServicePlan, applied: ServicePlan) -> Iterable[PortPlan]:
-    """The applied rules of the frontends that the Service still has, behind its current guards."""
+    """The applied plan of each frontend that the Service still has, with its new source ranges."""
     wanted = {each.frontend: each for _, each in plan.frontends()}
 
     def guarded(old: FrontendPlan) -> FrontendPlan:
@@ -159,7 +164,7 @@ def _uses(plan: ServicePlan, algorithm: Algorithm) -> bool:
     return any(port.algorithm is algorithm for port in plan.ports)
 
 
-def _in_turn(plan: ServicePlan) -> Iterable[PortPlan]:
+def _round_robin(plan: ServicePlan) -> Iterable[PortPlan]:
     return (replace(port, algorithm=Algorithm.ROUND_ROBIN) for port in plan.ports)
 
 

@@ -1,4 +1,7 @@
-"""loadBalancerSourceRanges: who may connect to each of a Service's load balancer IPs."""
+"""loadBalancerSourceRanges: who may connect to each of a Service's load balancer IPs.
+
+A guard is the check of a client's address against those ranges.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,13 +15,13 @@ from kproxy.core.services import ServiceInfo
 
 
 class Guards(NamedTuple):
-    """The source ranges of each load balancer IP. One that has no entry is closed."""
+    """The source ranges of each load balancer IP. An IP that has no entry admits nobody."""
 
     # None if the Service admits everybody.
     ranges: Mapping[bytes, tuple[Cidr, ...]] | None = None
     warnings: tuple[WarningEvent, ...] = ()
 
-    def around(self, plan: FrontendPlan) -> FrontendPlan:
+    def applied_to(self, plan: FrontendPlan) -> FrontendPlan:
         if self.ranges is None or plan.kind is not FrontendKind.LOAD_BALANCER:
             return plan
         ranges = self.ranges.get(plan.frontend.ip)
@@ -29,7 +32,7 @@ _OPEN = Guards()
 
 
 def guards_of(service: ServiceInfo, node: NodePlan) -> Guards:
-    """Guard as many addresses as the limit allows, lowest first."""
+    """Give source ranges to as many load balancer IPs as the limit allows, lowest IP first."""
     ranges, ips = service.source_ranges, service.load_balancer_ips
     if not (ranges and ips):
         return _OPEN
@@ -39,12 +42,13 @@ def guards_of(service: ServiceInfo, node: NodePlan) -> Guards:
     is_copied = node.capabilities.lists is not None
     copies = ports if is_copied else len(service.port_ranges) * node.service_metrics
     cost = max(copies, (ports or 1) / limits.COMPARISONS_PER_WRITE)
-    # In nftables mode every copy also lists all the addresses, for the reason below.
+    # In nftables mode each copy may also list all the load balancer IPs, which are added below.
     size = len(ranges) + (len(ips) if copies and not is_copied else 0)
     guarded = ips[: int(limits.GUARDS / (size * cost))]
     by_ip = dict.fromkeys(guarded, ranges)
     if node.primary_ip and in_ranges(node.primary_ip, ranges):
-        # A node that holds the load balancer's address uses it as its source.
+        # The ranges admit this node. If the node holds a load balancer IP, it connects from that
+        # IP, so those are admitted too.
         if is_copied and (len(ranges) + len(ips)) * cost * len(ips) > limits.GUARDS:
             # There is no room to list every address in every guard, so each lists its own.
             by_ip = {ip: ranges_of(node.family, (*ranges, Cidr.host(ip))) for ip in guarded}
@@ -61,5 +65,5 @@ def guards_of(service: ServiceInfo, node: NodePlan) -> Guards:
 
 def closed(plan: FrontendPlan) -> FrontendPlan:
     """A frontend whose source ranges cannot be written, and which therefore admits nobody."""
-    shut_out = Refusal.SOURCE_RANGE
-    return FrontendPlan(plan.frontend, plan.kind, shut_out, shut_out, shut_out)
+    refused = Refusal.SOURCE_RANGE
+    return FrontendPlan(plan.frontend, plan.kind, refused, refused, refused)

@@ -1,8 +1,8 @@
-"""Least connections: which endpoints are behind, and the turns that let them catch up.
+"""Least connections: sends extra connections to the endpoints that have the fewest.
 
-Netfilter cannot compare counts. So the rules rotate, which keeps level endpoints level, and the
-daemon puts a list of extra turns ahead of the rotation. The kernel takes each turn once, so no
-burst can send an endpoint more than it lacks, and a list that is left behind does no harm.
+Netfilter cannot compare counts. So the rules use round robin, and the daemon puts a list of extra
+turns ahead of it. A turn sends one new connection to one endpoint. The kernel uses each turn once,
+so a burst cannot overload an endpoint, and a list that a stopped daemon leaves behind does no harm.
 """
 
 import heapq
@@ -14,12 +14,12 @@ from typing import NamedTuple
 from kproxy.core.net import Address
 from kproxy.core.plan import Algorithm, Frontend, Pool, PortPlan, ServicePlan
 
-# The longest list of turns. A wider gap closes over several counts.
+# The longest list of turns. A larger imbalance is corrected over several lists.
 MAX_TURNS = 4096
 
 
 class CatchUp(NamedTuple):
-    """Where the next connections to one pool of a frontend go. It replaces any earlier list."""
+    """The extra turns for one pool of a frontend. They replace any earlier list."""
 
     service: ServicePlan
     frontend: Frontend
@@ -34,7 +34,7 @@ class CatchUp(NamedTuple):
 
 
 def counted_pools(service: ServicePlan) -> Iterator[tuple[Frontend, Pool]]:
-    """The pools in which least connections has a choice to make."""
+    """The pools that use least connections and have more than one endpoint."""
     for port in service.ports:
         if port.algorithm is Algorithm.LEAST_CONNECTIONS:
             for plan in port.frontends:
@@ -46,7 +46,10 @@ def lists_needed(service: ServicePlan) -> int:
 
 
 def turns_to_level(pool: Pool, connections: Mapping[Address, int]) -> tuple[Address, ...]:
-    """Turns for the least loaded first, until all have as many for their weight as the busiest."""
+    """The turns that bring each endpoint up to the busiest one's load, least loaded first.
+
+    An endpoint's load is its number of connections divided by its weight.
+    """
     weights = pool.weights_in_use() or (1,) * len(pool.endpoints)
     loads = [(e, connections.get(e, 0), w) for e, w in zip(pool.endpoints, weights, strict=True)]
     _, most, its_weight = max(loads, key=lambda load: load[1] / load[2])
@@ -59,7 +62,7 @@ def turns_to_level(pool: Pool, connections: Mapping[Address, int]) -> tuple[Addr
 
 
 class Turns:
-    """The list that the kernel was last given for one pool, and how much of it is left."""
+    """The list of turns that the kernel last got for one pool, and how many it has used."""
 
     def __init__(self) -> None:
         self._given: tuple[Address, ...] = ()
@@ -69,11 +72,12 @@ class Turns:
         return bool(self._given)
 
     def revise(self, wanted: tuple[Address, ...], arrivals: int) -> bool:
-        """Say whether to give the kernel `wanted`, after this many more connections."""
+        """Whether to send the kernel `wanted`, given `arrivals` connections since the last call."""
         self._taken += arrivals
         left, lacking = Counter(self._given[self._taken :]), Counter(wanted)
-        # While connections arrive, a count is old before it is used, and a new list would repeat
-        # the turns that were taken meanwhile. So one that is still right runs to its end.
+        # While connections arrive, a count is outdated by the time that it is used, so a new list
+        # would repeat turns that the kernel has used meanwhile. The current list is therefore kept
+        # as long as all its remaining turns are still wanted.
         if left and (left <= lacking if arrivals else left == lacking):
             return False
         if not (wanted or self._given):

@@ -1,27 +1,27 @@
-"""How large one Service may be. Past a limit, the part that fits is still served.
+"""Limits on the size of one Service. Past a limit, the part that fits is still served.
 
-Whoever may create a Service gives work to every node. That work is linear in each of these counts,
-so they bound how long one Service can hold up the others. Each is well above real use.
+Anyone who can create a Service makes work for every node. That work is linear in each of these
+counts, so the limits bound how long one Service can delay the others. All are well above real use.
 """
 
 from kproxy.core.plan import WarningEvent
 
-# What an EndpointSlice can list.
+# This is the most ports that an EndpointSlice can list.
 PORTS = 20_000
-# Each has a chain, and the kernel walks the other chains of a map to add one.
+# Each port with affinity has a chain. Adding one to a map makes the kernel walk all the others.
 PORTS_WITH_AFFINITY = 5_000
 ADDRESSES = 1_000
 FRONTENDS = 50_000
 SOURCE_RANGES = 10_000
 SLICES = 5_000
-# The ports that all its slices list.
+# The total number of ports in a Service's slices.
 LISTED_PORTS = 400_000
 ENDPOINTS = 100_000
-# Source ranges and endpoints, each counted as often as the rules hold it.
+# The number of source ranges, and of endpoints, in a Service's rules. Every copy counts.
 GUARDS = 100_000
 TARGETS = 500_000
-# A list that frontends share is written once, but a sync still compares it for each of them,
-# several times over. An entry that this many frontends share counts as one that is written.
+# A list that frontends share is written once, but a sync still compares it for each frontend. This
+# many comparisons of an entry count as one write towards the two limits above.
 COMPARISONS_PER_WRITE = 20
 # Port ranges that all Services together may claim at one address.
 RANGE_CLAIMS = 256
@@ -32,5 +32,5 @@ REASON = "LimitExceeded"
 
 
 def exceeded(message: str) -> WarningEvent:
-    """The warning that says what a limit has cost a Service."""
+    """A warning that a limit keeps part of a Service from being served."""
     return WarningEvent(REASON, message)

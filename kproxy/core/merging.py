@@ -11,7 +11,7 @@ from kproxy.core.net import Address, Protocol
 from kproxy.core.plan import NodePlan
 from kproxy.core.selection import Candidates
 
-# A port's name and protocol. None stands for a port range, which has every slice's endpoints.
+# A port's name and protocol, or None for a port range, which uses the endpoints of every slice.
 PortName: TypeAlias = tuple[str, Protocol] | None
 
 
@@ -21,7 +21,7 @@ class MergedSlices:
     def __init__(self, slices: Slices, node: NodePlan) -> None:
         self.slices, self._node = slices, node
         self._candidates: dict[PortName, Candidates] = {}
-        # The endpoints that each slice lists for a port, with their own port number.
+        # For each Service port: the endpoints of each slice that lists it, and their port number.
         self._listed: dict[PortName, list[tuple[tuple[Endpoint, ...], int]]] = {None: []}
         for info in slices:
             self._listed[None].append((info.endpoints, 0))
@@ -34,7 +34,7 @@ class MergedSlices:
             for endpoint in endpoints:
                 earlier = merged.setdefault(address := Address(endpoint.ip, number), endpoint)
                 # A terminating pod must not hide a new one that has reused its IP.
-                if earlier is not endpoint and _fitness(endpoint) > _fitness(earlier):
+                if earlier is not endpoint and _preference(endpoint) > _preference(earlier):
                     merged[address] = endpoint
         return merged
 
@@ -44,7 +44,7 @@ class MergedSlices:
         return self._candidates[port]
 
     def changed_to(self, slices: Slices) -> "MergedSlices":
-        """The same as a new one, but only the addresses that changed are merged again."""
+        """The result of merging `slices`, found by merging only the addresses that changed."""
         ips = _changed_ips(self.slices, slices)
         old, new = (MergedSlices(_only(ips, each), self._node) for each in (self.slices, slices))
         changed = MergedSlices(slices, self._node)
@@ -55,7 +55,7 @@ class MergedSlices:
         return changed
 
 
-def _fitness(endpoint: Endpoint) -> tuple[bool, bool, bool]:
+def _preference(endpoint: Endpoint) -> tuple[bool, bool, bool]:
     return not endpoint.terminating, endpoint.ready, endpoint.serving
 
 
@@ -72,7 +72,8 @@ def _changed_ips(old: Slices, new: Slices) -> set[bytes]:
 
 def _changed_endpoints(old: SliceInfo | None, new: SliceInfo) -> set[Endpoint]:
     before, after = set(old.endpoints if old else ()), set(new.endpoints)
-    # Where a slice lists an address twice, their order can decide.
+    # If a slice lists an address twice, the order of the entries can decide which one is used. A
+    # set ignores order, so all of that slice's endpoints then count as changed.
     repeats = len({endpoint.ip for endpoint in after}) < len(after)
     return before ^ after if old and old.ports == new.ports and not repeats else before | after
 

@@ -1,7 +1,7 @@
 """Addresses, ranges and protocols.
 
-An IP is its packed bytes: small, quick to compare, what the kernel wants, and unable to carry
-anything but an address into a rule.
+An IP is held as packed bytes. Those are small, quick to compare and in the kernel's format, and
+they cannot inject text into a rule.
 """
 
 import enum
@@ -37,7 +37,7 @@ class Family(enum.StrEnum):
 
 
 class Protocol(enum.IntEnum):
-    """Kubernetes' names with IANA's numbers."""
+    """A transport protocol, with Kubernetes' name and IANA's number."""
 
     TCP = 6
     UDP = 17
@@ -131,7 +131,7 @@ LOOPBACK = {Family.IPV4: Cidr.parse("127.0.0.0/8"), Family.IPV6: Cidr.parse("::1
 
 
 def in_ranges(ip: bytes, ranges: tuple[Cidr, ...]) -> bool:
-    """Whether one of the ranges, which are as `ranges_of` gives them, has the address."""
+    """Whether the address is in one of the ranges, which must come from `ranges_of`."""
     index = bisect_right(ranges, Cidr.host(ip))
     return index > 0 and ip in ranges[index - 1]
 

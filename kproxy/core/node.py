@@ -56,7 +56,7 @@ def plan_node(
     cidrs = config.node_port_addresses
     if config.node_ports_on_primary and primary_ip:
         cidrs = (*cidrs, Cidr.host(primary_ip))
-    # A family with no range is left open, as kube-proxy leaves it.
+    # If a family has no range, node ports answer on all its addresses, as with kube-proxy.
     ranges = tuple(cidr for cidr in ranges_of(family, cidrs) if cidr.length)
     loopback = LOOPBACK[Family.IPV4]
     covers_loopback = not ranges or any(r.ip in loopback or loopback.ip in r for r in ranges)

@@ -1,8 +1,8 @@
-"""When the next sync may start. Times are passed in, so there is no clock here."""
+"""Rate limits for syncs, repairs and log lines. Callers pass the time in, so none needs a clock."""
 
-# The rules are polled, because listening to nftables makes every large commit slow and costly.
+# How often to check for a flush. Subscribing to nftables' events would slow every large commit.
 FLUSH_POLL_SECONDS = 0.5
-# This many syncs in close succession go at once. More than that is churn.
+# This many syncs in close succession start without delay. Any more count as churn.
 BURST = 8
 # Under churn the gap after a sync is as long as the sync, within these limits.
 MIN_GAP, MAX_GAP = 0.02, 1.0
@@ -31,15 +31,16 @@ class Pacer:
         self._gap = min(max(ended - started, MIN_GAP), MAX_GAP)
 
     def failed(self, ended: float, *, progressed: bool) -> None:
-        """`progressed` says that the next attempt will differ from this one."""
+        """Back off after a failed sync, unless `progressed` says that the next one will differ."""
         self._ended = ended
         self._retry = 0 if progressed else min(max(2 * self._retry, FIRST_RETRY), self._max_retry)
 
 
 class RepairLimiter:
-    """Delays repairs while another program undoes each one at once.
+    """Delays repairs of the rules while another program undoes each one at once.
 
-    Services fail during the delay. So a repair that held, however briefly, ends the back-off.
+    Services fail during the delay, so the back-off ends as soon as one repair has lasted a short
+    time.
     """
 
     _FREE = 3
@@ -54,7 +55,7 @@ class RepairLimiter:
     def delay(self, now: float) -> float:
         """How long the repair of damage that is found now has to wait."""
         if now < self._due:
-            # The poll, the audit and a failed sync may each find the same damage.
+            # A repair is already due. The poll, the audit and a failed sync can all report it.
             return round(self._due - now, 1)
         self._streak = self._streak + 1 if now - self._due < self._HELD_SECONDS else 1
         doubled = min(max(2 * self._delay, self._FIRST_DELAY), self._MAX_DELAY)
@@ -74,7 +75,7 @@ class LogLimiter:
         self._left_out = 0
 
     def admit(self, now: float, subject: object = None) -> str | None:
-        """None to leave the line out. Otherwise its ending, which counts those left out."""
+        """Return None to skip the line, or else a suffix that counts the lines skipped so far."""
         self._logged = {s: t for s, t in self._logged.items() if now - t < self._WINDOW_SECONDS}
         if subject in self._logged or len(self._logged) >= self._lines:
             self._left_out += 1

@@ -1,4 +1,4 @@
-"""A ClientIP client's pin to an endpoint, in a form that no mode or proxy owns."""
+"""Pins: which endpoint each ClientIP client returns to, independent of mode and proxy."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
@@ -24,12 +24,12 @@ class StickyPort(NamedTuple):
     port: PortPlan
 
     def endpoints(self) -> set[Address]:
-        """All that a client on this node can be pinned to."""
+        """The endpoints that a client can be pinned to on this node, ejected ones included."""
         pools = self.port.pools().values()
         return {endpoint for pool in pools for endpoint in pool.whole().endpoints}
 
 
-# Gives the pins that one set of rules has for a port. A client may have several.
+# Reads a port's pins from one set of rules. It may return several for one client.
 Reader: TypeAlias = Callable[[StickyPort], Iterable[Pin]]
 # Ports with their pins: one for each client, the oldest first.
 Pins: TypeAlias = list[tuple[StickyPort, list[Pin]]]

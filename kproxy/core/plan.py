@@ -1,7 +1,7 @@
 """The plan: what happens to each kind of client at each frontend, for one IP family.
 
-Back ends translate it, `explain` reads it aloud, and conntrack clean-up removes the flows that it
-no longer allows. Every tuple is sorted, so equal objects give equal plans.
+Back ends translate it into rules, `explain` describes it, and conntrack clean-up removes the flows
+that it no longer allows. Every tuple is sorted, so equal objects give equal plans.
 """
 
 import enum
@@ -27,7 +27,7 @@ def _port_text(first: int, last: int) -> str:
 
 
 class Client(enum.StrEnum):
-    """Who opens a connection, in the order that packets are tested."""
+    """The kinds of client, in the order in which the rules test for them."""
 
     POD = "pod"
     NODE = "node"
@@ -35,7 +35,7 @@ class Client(enum.StrEnum):
 
 
 class Frontend(Struct, frozen=True, order=True, gc=False):
-    """What clients connect to. A node port has an empty `ip`."""
+    """The address, protocol and port that clients connect to. A node port has an empty `ip`."""
 
     ip: bytes
     protocol: Protocol
@@ -60,17 +60,17 @@ class Frontend(Struct, frozen=True, order=True, gc=False):
         return Frontend(b"", self.protocol, self.port)
 
     def covers(self, destination: "Frontend") -> bool:
-        """Whether a single port is this one, or lies in this range."""
+        """Whether a packet's destination is this frontend, or lies in this port range."""
         within = self.port <= destination.port <= (self.last_port or self.port)
         return within and destination.ip == self.ip and destination.protocol is self.protocol
 
     def endpoint_for(self, target: Address) -> Address:
-        """The address that this frontend's pools have for where a connection was sent."""
+        """A connection's DNAT target as the pools list it. In a port range it has no port."""
         return Address(target.ip, 0) if self.last_port else target
 
 
 class FrontendKind(enum.IntEnum):
-    """When two Services claim one frontend, the lower kind wins."""
+    """The type of a frontend. When two Services claim one frontend, the lower value wins."""
 
     CLUSTER_IP = 0
     LOAD_BALANCER = 1
@@ -117,16 +117,18 @@ class Pool(Struct, frozen=True, gc=False):
     policy: TrafficPolicy
     basis: Basis
     endpoints: tuple[Address, ...]
-    # Terminating but still serving, or of weight 0. They may finish the connections they have.
+    # Endpoints that get no new connections but may keep their current ones: those that are
+    # terminating but still serving, and those of weight 0.
     draining: tuple[Address, ...] = ()
-    # Left out of `endpoints` because they do not answer. Only a running daemon can tell when they
-    # do again, so the rules go back to the `whole` pool unless it keeps renewing a lease.
+    # Endpoints that are left out of `endpoints` because they do not answer. Only a running daemon
+    # can see them recover, so the rules go back to the `whole` pool unless the daemon keeps
+    # renewing a lease.
     ejected: tuple[Address, ...] = ()
-    # One above 0 for each endpoint of the `whole` pool, or none if they all weigh the same.
+    # A positive weight for each endpoint of the `whole` pool. It is empty if all are equal.
     weights: tuple[int, ...] = ()
 
     def weights_in_use(self) -> tuple[int, ...]:
-        """One for each of `endpoints`, in lowest terms, or none if they all weigh the same."""
+        """The weights of `endpoints`, in lowest terms. It is empty if all are equal."""
         if not self.weights:
             return ()
         weights = dict(zip(self.whole().endpoints, self.weights, strict=True))
@@ -135,6 +137,7 @@ class Pool(Struct, frozen=True, gc=False):
         return tuple(weight // divisor for weight in used) if len(set(used)) > 1 else ()
 
     def whole(self) -> "Pool":
+        """The pool with its ejected endpoints put back."""
         if not self.ejected:
             return self
         endpoints = tuple(sorted((*self.endpoints, *self.ejected)))
@@ -205,10 +208,11 @@ class PortPlan(Struct, frozen=True, gc=False):
     affinity_seconds: int = 0
     # The end of a port range that starts at `port`, or 0 for a single port.
     last_port: int = 0
-    # Affinity holds a client to one pod across all the Service's ports, as a call's media must
-    # follow its signalling. It is set where a Service has port ranges.
+    # Whether affinity keeps a client on one pod across all the Service's ports. It is set if the
+    # Service has port ranges, as a call's media must reach the pod that has its signalling.
     shares_affinity: bool = False
-    # Hashing has one slot for each endpoint, so most clients move when the endpoints change.
+    # Whether hashing uses one slot for each endpoint in place of a Maglev table. Most clients then
+    # move when the endpoints change.
     plain_hash: bool = False
 
     @property
@@ -243,12 +247,12 @@ class PortPlan(Struct, frozen=True, gc=False):
         return replace(self, frontends=tuple(frontends))
 
     def remembered_as(self, endpoint: Address) -> Address:
-        """What affinity knows an endpoint by."""
+        """The address that affinity stores for an endpoint. With shared affinity it has no port."""
         return Address(endpoint.ip, 0) if self.shares_affinity else endpoint
 
 
 class HealthCheck(Struct, frozen=True, gc=False):
-    """What a load balancer learns at the healthCheckNodePort."""
+    """A Service's healthCheckNodePort, and the number of local endpoints that it reports."""
 
     port: int
     local_endpoints: int
@@ -262,7 +266,7 @@ class WarningEvent(Struct, frozen=True, order=True, gc=False):
 
 
 class ServicePlan(Struct, frozen=True, gc=False):
-    """All that one Service asks of this node, in one IP family."""
+    """Everything that this node does for one Service, in one IP family."""
 
     key: Key
     uid: str
@@ -295,7 +299,7 @@ class Change(NamedTuple):
 
 
 class ListLimits(Struct, frozen=True):
-    """For a back end that keeps state in a list for each endpoint: how many lists it can afford."""
+    """Limits on iptables' `recent` lists, of which affinity and rotations need one per endpoint."""
 
     # For the affinity and rotations of one Service.
     per_service: int
@@ -306,7 +310,7 @@ class ListLimits(Struct, frozen=True):
 class Capabilities(Struct, frozen=True, kw_only=True):
     """The optional features that a back end has on this kernel. The plan uses no others."""
 
-    # Unless empty, why this node cannot serve the IP family at all.
+    # Why this node cannot serve the IP family at all. It is empty if the node can.
     unavailable: str = ""
     # Choosing an endpoint by a hash of the client's address.
     hashing: bool = True
@@ -315,7 +319,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     sctp: bool = True
     # Looking a port up among ranges.
     port_ranges: bool = True
-    # None for a back end that has maps. One without also repeats its rules for each frontend.
+    # This is None for nftables, which has maps. iptables has none, so it also repeats its rules for
+    # each frontend.
     lists: ListLimits | None = None
     # Conntrack labels can be set and matched.
     labels: bool = False
@@ -343,13 +348,13 @@ ClientMatch: TypeAlias = Cidr | PodInterface | LocalSource | None
 
 
 class NodePlan(Struct, frozen=True, kw_only=True):
-    """What holds for every Service of one family on this node."""
+    """The part of the plan that all Services of one family share on this node."""
 
     family: Family
     name: str
     zone: str
     primary_ip: bytes | None
-    # With None, no packet counts as a pod's.
+    # How to recognise a packet from a pod. With None, no packet counts as one.
     pods: PodRanges | PodInterface | None
     masquerade_all: bool
     masquerade_mark: int
@@ -359,20 +364,24 @@ class NodePlan(Struct, frozen=True, kw_only=True):
     # A connection to a ClusterIP in these ranges is rejected if its port is no frontend's.
     service_cidrs: tuple[Cidr, ...]
     service_metrics: bool
-    # Whether neighbours get what kube-proxy's iptables mode gives them: accept rules in the host's
-    # firewall, KUBE-MARK-MASQ, and a masquerade rule that theirs can go in front of.
+    # Whether to provide what other programs expect of kube-proxy's iptables mode: accept rules in
+    # the host's firewall, KUBE-MARK-MASQ, and a masquerade rule that their own rules can precede.
     like_iptables: bool = True
-    # A segment far outside a connection's window is invalid to conntrack, so it is not translated.
-    # Its receiver knows no such connection, and answers with a reset that would end the real one.
-    # That reset is invalid too. Dropping only it leaves asymmetric routes working.
+    # Whether to drop TCP resets that conntrack finds invalid. A segment far outside the window is
+    # invalid, so it is not translated. Its receiver knows no such connection and sends a reset,
+    # which would end the real connection. Dropping all invalid packets would break asymmetric
+    # routes, so only these resets are dropped.
     drops_invalid_resets: bool = True
-    # What most Services use, and so what has to be cheap.
+    # Most Services use this algorithm, so the back ends keep its rules cheap.
     default_algorithm: Algorithm = Algorithm.RANDOM
     capabilities: Capabilities = Capabilities()
 
     @property
     def dropped_ranges(self) -> tuple[Cidr, ...]:
-        """Where an address that is no Service's of ours is dropped. It may be another proxy's."""
+        """The ranges in which a packet to an unknown ClusterIP is dropped.
+
+        As in kube-proxy, only mode nftables drops these. Another proxy may serve the address.
+        """
         return () if self.like_iptables else self.service_cidrs
 
     def in_node_port_ranges(self, ip: bytes) -> bool:
@@ -393,7 +402,7 @@ class NodePlan(Struct, frozen=True, kw_only=True):
         return ip in LOOPBACK[self.family] or ip in local_ips
 
     def takes_node_ports(self, ip: bytes, local_ips: Container[bytes]) -> bool:
-        """Whether a packet to this address meets the node ports."""
+        """Whether a packet to this address is matched against the node ports."""
         return self.serves_node_ports_on(ip) and self.is_local(ip, local_ips)
 
     def by_client(self, actions: Mapping[Client, _T]) -> list[tuple[ClientMatch, _T]]:
@@ -407,7 +416,10 @@ class NodePlan(Struct, frozen=True, kw_only=True):
         return [*rules, (None, actions[Client.OUTSIDE])]
 
     def clients_at(self, source: bytes, local_ips: Container[bytes]) -> tuple[Client, ...]:
-        """What a client with this address can be. An interface cannot be told from an address."""
+        """The kinds of client that can have this source address.
+
+        There can be two if pods are recognised by their interface, which an address does not show.
+        """
         possible: tuple[Client, ...] = ()
         for match, client in self.by_client({client: client for client in Client}):
             match match:

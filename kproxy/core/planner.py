@@ -33,7 +33,7 @@ class Planner:
 
     def apply(self, batch: Batch) -> dict[Key, ServicePlan | None]:
         """Take in a batch; return the plans that differ from before."""
-        fresh = {key: self._plan(key, batch.node) for key in self._absorb(batch)}
+        fresh = {key: self._plan(key, batch.node) for key in self._store(batch)}
         for key in (self._budget.settle() | self._lists.settle()) - fresh.keys():
             fresh[key] = self._plan(key, batch.node)
         changes: dict[Key, ServicePlan | None] = {}
@@ -55,8 +55,8 @@ class Planner:
     def slices(self, key: Key) -> Slices:
         return self._slices.get(key, ())
 
-    def _absorb(self, batch: Batch) -> set[Key]:
-        """Remember the batch's objects; return the Services that they bear on."""
+    def _store(self, batch: Batch) -> set[Key]:
+        """Store the batch's objects, and return the Services whose plans they may change."""
         affected = {*batch.services, *batch.slices}
         for key, service in batch.services.items():
             self._claims.replace(key, self._services.pop(key, None), service)
@@ -69,7 +69,7 @@ class Planner:
                 self._slices[key] = slices
             else:
                 del self._slices[key]
-        # ServiceCIDRs bear on no Service's plan.
+        # A change of ServiceCIDRs changes no Service's plan, so the comparison leaves them out.
         node = replace(batch.node, service_cidrs=())
         if node != self._node:
             self._node = node
@@ -77,7 +77,7 @@ class Planner:
             self._lists = SlotBudget(lists.per_node if (lists := node.capabilities.lists) else 0)
             affected.update(self._services)
         if batch.health != self._health:
-            # This walks every endpoint, but only as some fall silent or return.
+            # This walks every endpoint, but it runs only when the results of the probes change.
             silent = {*self._health.silent, *batch.health.silent}
             self._health = batch.health
             affected.update(key for key, s in self._slices.items() if ejection.has_any(s, silent))

@@ -41,12 +41,12 @@ class ProxyConfig(Struct, frozen=True, kw_only=True):
     # TCP node ports answer on ::1 too, through the daemon and not through rules.
     relay_ipv6_localhost: bool = False
     service_metrics: bool = False
-    # For Services that name none.
+    # The algorithm of the Services that have no kproxy/algorithm annotation.
     default_algorithm: Algorithm = Algorithm.RANDOM
-    # False only for an explicit `mode: nftables`. An unset mode is iptables to kube-proxy.
+    # This is false only for an explicit `mode: nftables`, as kube-proxy's default is iptables.
     like_iptables: bool = True
     tcp_be_liberal: bool = False
-    # What probes had found before the first batch.
+    # The results of endpoint probes to start with, such as those of a running daemon.
     health: EndpointHealth = EndpointHealth()
-    # What the back end can do in each family. One that is left out can do everything.
+    # The back end's capabilities in each family. A family with no entry has the defaults.
     capabilities: Mapping[Family, Capabilities] = {}

@@ -78,10 +78,10 @@ def select_weighted(
     node: NodePlan,
     locality: LocalityWeights | None,
 ) -> Pool:
-    """Like `select`, with weights. One of 0 is passed over as long as that leaves any endpoint."""
+    """Like `select`, with weights. Endpoints of weight 0 are used only if no others can be."""
     pool = select(candidates(endpoints, node), policy)
     idle = [address for address in pool.endpoints if not endpoints[address].weight]
-    # Choose again without them, so that hints do not hold a zone to endpoints of weight 0.
+    # Select again without the endpoints of weight 0, so that hints cannot tie a zone to them.
     others = select(candidates({a: e for a, e in endpoints.items() if e.weight}, node), policy)
     if others.endpoints and (others.basis is not Basis.TERMINATING or pool.basis is others.basis):
         pool = replace(others, draining=pool.draining)

@@ -32,7 +32,7 @@ class ServiceInfo(ServiceOptions, frozen=True, kw_only=True, gc=False):
     """What one family's plan needs of a Service."""
 
     uid: str
-    # RFC 3339 in UTC, which sorts as text.
+    # The creation time. It is RFC 3339 in UTC, so it sorts correctly as text.
     created: str
     cluster_ip: bytes
     ports: tuple[PortInfo, ...]
@@ -102,7 +102,7 @@ def service_info(service: Service, family: Family, default: Algorithm) -> Servic
         warnings=tuple(read.warnings),
         **asdict(options),
     )
-    return _with_affordable_affinity(info) if info.affinity_seconds else info
+    return _within_affinity_limit(info) if info.affinity_seconds else info
 
 
 def _room_for_addresses(ports: Sequence[PortInfo], port_ranges: Sequence[PortRange]) -> int:
@@ -112,8 +112,8 @@ def _room_for_addresses(ports: Sequence[PortInfo], port_ranges: Sequence[PortRan
     return min(fitting, limits.ADDRESSES)
 
 
-def _with_affordable_affinity(info: ServiceInfo) -> ServiceInfo:
-    """Affinity takes a chain for each port or, with a rotation, for each frontend."""
+def _within_affinity_limit(info: ServiceInfo) -> ServiceInfo:
+    """Limit the chains of affinity: one for each port or, with a rotation, for each frontend."""
     most = limits.PORTS_WITH_AFFINITY
     if len(info.ports) > most:
         info = replace(info, affinity_seconds=0)
@@ -162,13 +162,14 @@ class _Reader:
     def source_ranges(self, texts: tuple[str, ...]) -> tuple[Cidr, ...]:
         if not texts:
             return ()
-        # With no range left the Service would be open to all, so keep one that holds no client.
+        # If every range is invalid, an empty list would admit everyone. So use a range that no
+        # client is in.
         nobody = Cidr.host(bytes(self._size))
         ranges = self._each("loadBalancerSourceRanges", texts, Cidr.parse) or [nobody]
         if len(ranges_of(self._family, ranges)) > limits.SOURCE_RANGES:
             ranges = [cidr for cidr in ranges if cidr.family is self._family]
             ranges = self._first(limits.SOURCE_RANGES, ranges, "source ranges")
-        # A /0 swallows every other range, and then restricts nothing.
+        # A /0 contains every other range and admits everyone, so it gives an empty list.
         return tuple(cidr for cidr in ranges_of(self._family, ranges) if cidr.length)
 
     def ports(self, ports: Iterable[objects.ServicePort]) -> tuple[PortInfo, ...]:
@@ -182,7 +183,7 @@ class _Reader:
         return tuple(sorted(self._first(limits.PORTS, usable, "ports")))
 
     def _first(self, most: int, values: list[_T], what: str) -> list[_T]:
-        """Those that fit, in the Service's own order, so that one more displaces none."""
+        """The first `most` values in the Service's own order, so that appending evicts none."""
         if len(values) > most:
             message = f"only the first {most:,} of its {len(values):,} {what} are served"
             self.warnings.append(limits.exceeded(message))

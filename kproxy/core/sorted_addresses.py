@@ -1,6 +1,6 @@
-"""Sorted tuples of addresses, compared and edited at the cost of what differs.
+"""Compares and edits sorted tuples of addresses, in time that depends mostly on what differs.
 
-What stays the same is only copied or compared in blocks, which takes nanoseconds for each address.
+Unchanged runs are copied or compared in blocks, which takes nanoseconds for each address.
 """
 
 from bisect import bisect_left
@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from kproxy.core.net import Address
 
-# In order, and each at most once.
+# The addresses are sorted, and have no duplicates.
 Addresses: TypeAlias = tuple[Address, ...]
 
 _BLOCK = 32
@@ -20,7 +20,7 @@ def contains(addresses: Addresses, address: Address) -> bool:
 
 
 def difference(old: Addresses, new: Addresses) -> tuple[list[Address], list[Address]]:
-    """Those that were removed, and those that were added."""
+    """The addresses that were removed, and those that were added."""
     removed: list[Address] = []
     added: list[Address] = []
     i = j = 0

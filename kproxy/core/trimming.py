@@ -1,6 +1,6 @@
-"""Cuts a Service's slices down to its limits, to the same part on every node.
+"""Cuts a Service's slices down to the size limits. Every node keeps the same part.
 
-The warnings give no count of endpoints: each change to it would be a new Event from every node.
+The warnings give no count of endpoints, as each change of it would make every node post an Event.
 """
 
 from bisect import bisect_right
@@ -73,7 +73,8 @@ def _is_too_many(service: ServiceInfo, sizes: _Sizes, most: int) -> bool:
     frontends = service.frontends_per_port()
     is_shared = service.affinity_seconds or frontends > balancing.MOST_OWN_FRONTENDS
     copies = 1 if is_shared else frontends
-    # Even of a large pool, the part that hints or a Local policy choose can be small and copied.
+    # A large pool is stored once, but hints or a Local policy can select a small part of it, which
+    # is copied for each frontend.
     written = sum(max(size, copies * min(size, balancing.MOST_OWN_SLOTS)) for size in pools)
     compared = frontends * sum(pools) // limits.COMPARISONS_PER_WRITE
     return endpoints > limits.ENDPOINTS or max(written, compared) > limits.TARGETS

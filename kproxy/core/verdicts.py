@@ -1,4 +1,4 @@
-"""Kubernetes' Service rules: one Service and its endpoints in, its plan out."""
+"""Applies Kubernetes' rules to one Service and its endpoints, to make its plan."""
 
 from collections.abc import Iterator, Mapping
 
@@ -53,15 +53,16 @@ def plan_service(
         ports += _plan_ranges(key, service, claims, verdicts)
         warnings.update(_range_conflicts(key, service, claims))
     warnings.update(verdicts.guards.warnings)
-    # Limits come first, as a gauge counts the Services that have such a warning.
-    told = sorted(warnings, key=lambda each: (each.reason != limits.REASON, each))
+    # Warnings about limits must survive the cut below, as a gauge counts the Services that have
+    # one.
+    ranked = sorted(warnings, key=lambda each: (each.reason != limits.REASON, each))
     return ServicePlan(
         key,
         service.uid,
         service.cluster_ip,
         tuple(ports),
         _health_check(service, merged.slices, node),
-        tuple(sorted(told[: limits.WARNINGS])),
+        tuple(sorted(ranked[: limits.WARNINGS])),
         service.health_checked,
     )
 
@@ -111,7 +112,8 @@ class _Verdicts:
     ) -> PortPlan:
         service, name = self._service, None if last_port else (port.name, port.protocol)
         cluster = self._pool(name, TrafficPolicy.CLUSTER)
-        # Frontends share their verdicts, and so a pool is one object however many they are.
+        # Frontends share their verdicts, so each pool is one object however many frontends there
+        # are.
         internal = external = None
         plans = []
         for frontend, kind in frontends.items():
@@ -121,7 +123,7 @@ class _Verdicts:
             else:
                 external = external or self._external(name, cluster)
                 plan = FrontendPlan(frontend, kind, *external)
-                plans.append(self.guards.around(plan))
+                plans.append(self.guards.applied_to(plan))
         return PortPlan(
             port.name,
             port.protocol,
@@ -146,7 +148,8 @@ class _Verdicts:
     def _internal(self, port: PortName, cluster: Pool) -> tuple[Verdict, Verdict, Verdict]:
         policy, everyone = self._service.internal_policy, self._node.masquerade_all
         pool = cluster if policy is cluster.policy else self._pool(port, policy)
-        # A reply finds its own way back through this node only if the client is a pod here.
+        # A reply passes back through this node only if the client is one of its pods, so other
+        # clients are masqueraded. As with kube-proxy, that needs a way to recognise pods.
         other = _verdict(pool, cluster, masquerade=everyone or self._node.pods is not None)
         return self._pod(_verdict(pool, cluster, masquerade=everyone), other), other, other
 
@@ -154,13 +157,14 @@ class _Verdicts:
         masqueraded = _verdict(cluster, cluster, masquerade=True)
         if self._service.external_policy is TrafficPolicy.CLUSTER:
             return masqueraded, masqueraded, masqueraded
-        # Pods and the node skip the trip out to a load balancer, which could pick any node.
+        # The Local policy binds only outside clients. Pods and the node may use any endpoint, as
+        # they could if they went out through the load balancer.
         outside = _verdict(self._pool(port, TrafficPolicy.LOCAL), cluster, masquerade=False)
         pod = _verdict(cluster, cluster, masquerade=False)
         return self._pod(pod, outside), masqueraded, outside
 
     def _pod(self, verdict: Verdict, outside: Verdict) -> Verdict:
-        """Pods that cannot be recognised count as outside."""
+        """The verdict for pods, which is that for outside clients if pods cannot be recognised."""
         return outside if self._node.pods is None else verdict
 
 

@@ -48,7 +48,7 @@ def dns_services(view: View) -> list[Key]:
 
 
 def dns_frontends(view: View, key: Key) -> list[tuple[PortView, FrontendPlan]]:
-    """Where pods send their queries."""
+    """A DNS Service's ClusterIP frontends for UDP port 53, where pods send their queries."""
     return [
         (port, plan)
         for port, plan in view.frontends(key)
@@ -85,7 +85,7 @@ def _check_dns(view: View, key: Key) -> Finding:
 
 
 async def _query(port: PortView, plan: FrontendPlan) -> Finding | None:
-    """Ask through the Service, and each endpoint directly."""
+    """Send a DNS query through the Service and to each endpoint; return a finding if any fails."""
     front = Address(plan.frontend.ip, plan.frontend.port)
     pool = plan.node.pool.endpoints if isinstance(plan.node, Forward) else ()
     endpoints = pool[:_MAX_DNS_ENDPOINTS]
@@ -93,7 +93,7 @@ async def _query(port: PortView, plan: FrontendPlan) -> Finding | None:
         *(probes.ask_dns(server, front.ip) for server in (front, *endpoints))
     )
     if bad := [f"{a} ({why})" for a, why in zip(endpoints, direct, strict=True) if why]:
-        # Such a server is reached, and may only lack the reverse zone.
+        # A server that answers with a DNS error is reachable, and may only lack the reverse zone.
         reached = all(why.removeprefix("answers ") in ("", *dns.ERRORS.values()) for why in direct)
         cause = f"a UDP query fails at {len(bad)} of {port}'s {len(endpoints)} endpoints"
         return Finding(

@@ -17,7 +17,7 @@ class Side(NamedTuple):
     """One of two rulesets that are compared."""
 
     listing: Listing
-    # Empty for a kernel, which has rules but no plans.
+    # This is empty for the kernel's side, which has rules but no plans.
     plans: Mapping[Key, ServicePlan] = {}
 
 
@@ -30,7 +30,7 @@ class Difference(Struct, kw_only=True):
     summary: list[str]
     removed: list[str]
     added: list[str]
-    # The changes that lose traffic, where there is a plan for both sides.
+    # The changes that lose traffic. They are known only if both sides have a plan.
     losses: list[str] = []
 
 
@@ -48,14 +48,15 @@ class Planned(NamedTuple):
 
 
 def compare_plans(renderer: Renderer, before: Planned, after: Planned) -> list[Difference]:
-    """Like `compare`, but a Service whose plan is the same is rendered once at most."""
+    """Compare two sets of plans. Services whose plans are equal are rendered only if needed."""
     keys = before.plans.keys() | after.plans.keys()
     same = {key for key in keys if before.plans.get(key) == after.plans.get(key)}
     if before.node != after.node:
         same = set()
     old, new = (each.only(keys - same).side(renderer) for each in (before, after))
     if same and _shared(old) != _shared(new):
-        # A line that the other Services add, or take away by filling an empty chain, is settled.
+        # The unchanged Services were left out, but they also add shared lines, and remove others by
+        # filling an empty chain. Those lines are the same on both sides, so they are ignored.
         with_others, with_none = (after.only(some).side(renderer) for some in (same, ()))
         settled = set(_shared(with_others)) ^ set(_shared(with_none))
         old, new = _without(old, settled), _without(new, settled)
@@ -70,7 +71,7 @@ def compare_plans(renderer: Renderer, before: Planned, after: Planned) -> list[D
 
 
 def _health_port(plan: ServicePlan) -> str:
-    """The daemon serves it, so no frontend's rules show it."""
+    """The health check port, which is compared separately because it has no frontend's rules."""
     return str(plan.health_check.port) if plan.health_check else "none"
 
 
@@ -84,7 +85,7 @@ def _without(side: Side, shared_lines: set[str]) -> Side:
 
 
 def compare(family: Family, before: Side, after: Side) -> list[Difference]:
-    """Services in order of name, then the shared rules."""
+    """The differences between two rulesets: each Service's by name, then the shared rules'."""
     old, new = _Ruleset(before), _Ruleset(after)
     changed: dict[str, dict[str, list[Frontend]]] = {}
     for frontend in sorted(old.frontends.keys() | new.frontends.keys()):
@@ -131,7 +132,7 @@ class _Ruleset:
         return [line for frontend in owned for line in self.lines.get(frontend, ())]
 
     def shared_lines(self) -> list[str]:
-        """These include what is left of a frontend whose own entry was deleted."""
+        """The lines that no Service owns, with those left over from a frontend that was deleted."""
         unowned = sorted(f for f in self.lines if f is not None and f not in self.frontends)
         return [line for frontend in (None, *unowned) for line in self.lines.get(frontend, ())]
 
@@ -198,7 +199,7 @@ def _weights(plan: FrontendPlan) -> set[tuple[int, ...]]:
 
 
 def _balance(port: PortPlan, plan: FrontendPlan) -> str:
-    """Such as "then has 2 endpoints, 50% each (random)"."""
+    """Describe a frontend's balancing, such as "then has 2 endpoints, 50% each (random)"."""
     inside, outside = (words.destination(r, port) for r in (plan.node, plan.outside))
     how = f" ({words.balancing(port)})" if plan.pools else ""
     differs = f"; outside clients have {outside}" if outside != inside else ""

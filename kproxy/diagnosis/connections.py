@@ -17,7 +17,7 @@ BUSIEST = 5
 
 
 class State(enum.StrEnum):
-    """What an endpoint is to its Service now."""
+    """The current state of the endpoint that a flow goes to."""
 
     IN_USE = "in use"
     TERMINATING = "terminating"
@@ -38,7 +38,7 @@ class EndpointCount(Struct, frozen=True):
     node: str
     state: State
     live: int
-    # Those of the live ones that have seen no reply.
+    # The number of live connections that have had no reply.
     unanswered: int
 
 
@@ -48,7 +48,7 @@ class ClientCount(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True, rename="camel"):
-    # Of the whole table. A limit of 0 is none.
+    # The entries in the whole conntrack table, and its limit, which is 0 if there is none.
     entries: int
     limit: int
     live: int
@@ -56,9 +56,9 @@ class Report(Struct, frozen=True, rename="camel"):
     to_left_endpoints: int
     closed: int
     endpoints: list[EndpointCount]
-    # By live connections.
+    # The clients with the most live connections.
     clients: list[ClientCount]
-    # By entries that are closed, or are not for these Services.
+    # The sources with the most entries that are closed, or are not for these Services.
     other_sources: list[ClientCount]
 
 
@@ -101,7 +101,7 @@ class _Port:
 
 
 def count(view: View, chosen: Iterable[tuple[PortView, FrontendPlan]], *, idle_too: bool) -> Report:
-    """Read the table. With `idle_too`, endpoints that have no connection are listed as well."""
+    """Count the flows of the chosen frontends. `idle_too` also lists endpoints that have none."""
     ports: dict[int, _Port] = {}
     counted = {
         (port.node.family, plan.frontend): ports.setdefault(id(port.plan), _Port(port))
@@ -132,15 +132,15 @@ def count(view: View, chosen: Iterable[tuple[PortView, FrontendPlan]], *, idle_t
         sum(each.unanswered for each in endpoints),
         sum(each.live for each in endpoints if each.state is State.LEFT),
         closed,
-        sorted(endpoints, key=_urgency),
+        sorted(endpoints, key=_unusual_first),
         _busiest(clients),
         _busiest(others),
     )
 
 
-def _urgency(each: EndpointCount) -> tuple[bool, int, int]:
-    is_odd = each.state in (State.LEFT, State.UNTRANSLATED) or 2 * each.unanswered > each.live
-    return not is_odd, -each.live, -each.unanswered
+def _unusual_first(each: EndpointCount) -> tuple[bool, int, int]:
+    is_unusual = each.state in (State.LEFT, State.UNTRANSLATED) or 2 * each.unanswered > each.live
+    return not is_unusual, -each.live, -each.unanswered
 
 
 def _busiest(sources: Counter[bytes]) -> list[ClientCount]:

@@ -1,4 +1,4 @@
-"""This node's kernel against the plan."""
+"""Compares the rules in this node's kernel with the plan."""
 
 from kproxy.backends import modes
 from kproxy.config.settings import Settings

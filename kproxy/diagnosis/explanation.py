@@ -1,4 +1,4 @@
-"""The plan, read aloud. These structs are also the JSON of `explain` and `services`."""
+"""Describes a Service's plan. These structs are also the JSON of `explain` and `services`."""
 
 from collections.abc import Container, Iterable, Mapping
 
@@ -37,7 +37,7 @@ class Used(_Json):
 
 
 class LeftOut(_Json):
-    """An endpoint that gets none, and why."""
+    """An endpoint that gets no new connections, and why."""
 
     address: str
     node: str
@@ -85,7 +85,7 @@ class Explanation(_Json):
 def explain(
     view: View, match: Match, client: Client | bytes | None, node_ips: Container[bytes]
 ) -> Explanation:
-    """`client` is a kind of client, one client's address, or None for every kind."""
+    """Explain the matched frontends for a kind of client, one address, or (None) every kind."""
     notes, frontends = list(gaps.notes(view, match.key)), match.frontends
     if isinstance(client, bytes) and frontends:
         family = Family.of(client)
@@ -119,7 +119,7 @@ def _verdicts(
 
 
 def _out_of_range(node: NodePlan, plan: FrontendPlan, client: Client) -> bool:
-    """Whether the source ranges leave out all that is known of this kind of client."""
+    """Whether the source ranges exclude every known address of this kind of client."""
     if client is Client.NODE and node.primary_ip:
         return not plan.admits(node.primary_ip)
     if client is Client.POD and isinstance(node.pods, PodRanges):

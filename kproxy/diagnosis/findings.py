@@ -12,7 +12,7 @@ class Status(enum.StrEnum):
     """How a check came out."""
 
     OK = "ok"
-    # Worth knowing, and as intended.
+    # Something that works as intended, but is worth knowing.
     NOTE = "note"
     WARN = "warn"
     FAIL = "fail"
@@ -30,7 +30,7 @@ class Finding(Struct, frozen=True, rename="camel"):
 class Disagreement(Struct, frozen=True, rename="camel"):
     """What would change at one frontend, for some kinds of client, if kproxy took over."""
 
-    # kube-proxy's.
+    # kube-proxy's mode.
     mode: str
     family: Family
     # None where kproxy would serve nothing.

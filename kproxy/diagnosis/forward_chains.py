@@ -1,6 +1,6 @@
 """Finds other programs' nftables chains that refuse forwarded packets by default.
 
-A drop in any table is final, so kproxy cannot open these as it opens iptables.
+A drop in any table is final, so no accept rule in kproxy's own table can override these.
 """
 
 import re
@@ -27,11 +27,13 @@ _ONLY_KNOWN_FLOWS = re.compile(r"ct state (?:established|related|[{}, ])+ accept
 
 
 class Refusing(NamedTuple):
+    """A forward chain that drops or rejects packets by default."""
+
     table: str
     name: str
     # Completes "the chain ...".
     cause: str
-    # Whether some rule in front may accept a new connection.
+    # Whether an earlier rule in the chain may accept a new connection.
     has_exceptions: bool
 
 
@@ -64,7 +66,7 @@ def _is_dormant(nfproto: int, table: str) -> bool:
 
 
 def _default(listed: list[str] | None, *, drops: bool) -> tuple[str, bool] | None:
-    """How a chain refuses a translated packet that no rule picks out, if it does."""
+    """How a chain refuses DNATed packets by default, and whether it has exceptions; or None."""
     has_exceptions = listed is None
     for rule in listed or ():
         plain = " ".join(_NO_EFFECT.sub("", rules.unquoted(rule)).split())

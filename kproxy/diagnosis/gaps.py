@@ -21,7 +21,7 @@ class Gap(NamedTuple):
 
 
 def notes(view: View, key: Key) -> Iterator[str]:
-    """All that is missing from one Service, in sentences."""
+    """A sentence for each thing that a Service lacks: rules, frontends or endpoints."""
     if reason := why_no_rules(view, key):
         yield f"{key} has no rules: {reason}"
     yield from (gap.cause for gap in frontend_gaps(view, key))
@@ -110,7 +110,7 @@ def endpoint_gap(port: PortView) -> Gap | None:
 
 
 def workload_gaps(service: Service, workloads: Workloads) -> Iterator[str]:
-    """Where a Service and the workloads in the same files do not fit together."""
+    """A sentence for each way in which a Service does not match the workloads in the files."""
     if not (workloads and service.spec.selector) or service.spec.type == "ExternalName":
         return
     selected = workloads.selected_by(service)

@@ -15,14 +15,14 @@ from kproxy.kube_proxy.reading.ruleset import Handling, Outcome, Ruleset
 
 NFTABLES, IPVS = "nftables", "ipvs"
 
-# By kube-proxy's mode. A mode that it ran in before may have left its rules.
+# kube-proxy's rules by mode. There can be several, as an earlier mode may have left its rules.
 LiveRules = dict[str, dict[Family, Ruleset]]
 
 _ABSENT = Handling(dict.fromkeys(Client, ruleset.UNSERVED))
 
 
 def read(view: View) -> LiveRules:
-    """The modes that serve some frontend on this node."""
+    """Read kube-proxy's rules in each mode that serves some frontend on this node."""
     readers: dict[str, Callable[[Family], Ruleset]] = {
         NFTABLES: nftables.read,
         **{f"iptables-{f}": partial(iptables.read, flavor=f) for f in IptablesFlavor},
@@ -49,7 +49,7 @@ def compare(view: View, live: LiveRules) -> list[Disagreement]:
 
 
 def other_pod_ranges(view: View, live: LiveRules) -> Iterator[tuple[frozenset[Cidr], PodRanges]]:
-    """kube-proxy's idea of which sources are pods, and kproxy's, wherever they differ."""
+    """The pod ranges of kube-proxy and of kproxy, wherever they differ."""
     for family, each in view.families.items():
         for theirs in {rulesets[family].pod_ranges for rulesets in live.values()}:
             ours = each.node.pods
@@ -68,7 +68,8 @@ def _planned(family: FamilyView) -> dict[Frontend, tuple[str, FrontendPlan]]:
 def _handling(plan: FrontendPlan, mode: str) -> Handling:
     if mode != IPVS:
         return Handling({c: _outcome(plan.verdict(c)) for c in Client}, plan.source_ranges)
-    # A virtual server has one list for every client: the outside's, or else the node's.
+    # An IPVS virtual server treats all clients alike. So it is compared with the verdict for
+    # outside clients or, if those are refused, with that for the node.
     verdict = plan.outside if isinstance(plan.outside, Forward) else plan.node
     outcome = _outcome(verdict) if isinstance(verdict, Forward) else ruleset.REJECTED
     return Handling(dict.fromkeys(Client, outcome._replace(masquerade=None)))
@@ -109,7 +110,7 @@ def _merged(ranges: Iterable[Cidr]) -> list[object]:
 
 
 def _describe(outcome: Outcome, other: Outcome) -> str:
-    """Only what sets it apart from the other."""
+    """Describe an outcome by how it differs from the other."""
     if not outcome.endpoints:
         return outcome.action
     phrases = []

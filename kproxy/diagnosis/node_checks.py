@@ -59,7 +59,7 @@ def check_drift(
 ) -> Finding:
     try:
         first = drift(view, choice, settings)
-        # A change on its way to the kernel is not drift, so only what lasts counts.
+        # A change that the daemon is about to apply is not drift, so a difference must show twice.
         second = drift(reread(), choice, settings) if first else []
     except (KproxyError, OSError) as error:
         return _unchecked("drift", error)

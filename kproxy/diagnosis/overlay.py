@@ -9,8 +9,8 @@ from kproxy.sources.manifests import mirroring
 
 
 def overlay(cluster: Sequence[ApiObject], applied: Sequence[ApiObject]) -> list[ApiObject]:
-    """An applied object replaces its namesake, and keeps what the cluster gave that one."""
-    # An Endpoints object lists all of a Service's endpoints.
+    """Replace cluster objects with applied ones of the same name, keeping assigned values."""
+    # An Endpoints object lists all of a Service's endpoints, so it replaces all its slices.
     relisted = {mirroring.owner(obj) for obj in applied if mirroring.is_mirrored(obj)}
     objects = {(type(obj), obj.key): obj for obj in cluster if mirroring.owner(obj) not in relisted}
     for obj in applied:
@@ -26,7 +26,7 @@ def overlay(cluster: Sequence[ApiObject], applied: Sequence[ApiObject]) -> list[
 
 
 def _service(new: Service, old: Service) -> Service:
-    # The older of two Services wins a frontend that both claim.
+    # The creation time is kept, because the older of two Services wins a frontend that both claim.
     metadata = replace(
         new.metadata, uid=old.metadata.uid, creation_timestamp=old.metadata.creation_timestamp
     )
@@ -58,7 +58,7 @@ def _node(new: Node, old: Node) -> Node:
 
 
 def reselected(cluster: Sequence[ApiObject], applied: Sequence[ApiObject]) -> list[Service]:
-    """The Services whose slices the cluster would rewrite, which only their pods could foretell."""
+    """The Services whose selector or ports change. Their new slices cannot be predicted."""
     before = {obj.key: selection(obj) for obj in cluster if isinstance(obj, Service)}
     return [
         obj
@@ -69,5 +69,5 @@ def reselected(cluster: Sequence[ApiObject], applied: Sequence[ApiObject]) -> li
 
 
 def selection(service: Service) -> object:
-    """What the cluster makes a Service's slices from."""
+    """The fields of a Service that determine its EndpointSlices."""
     return service.spec.selector, {(p.name, p.protocol, p.target_port) for p in service.spec.ports}

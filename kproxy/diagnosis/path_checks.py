@@ -23,17 +23,20 @@ MAX_FRONTENDS = 4
 MAX_PODS = 3
 MAX_PINGED = 16
 
-# Silence only counts against an endpoint in the other checks, which wait longer.
+# A short wait is enough: the other checks wait longer, and report endpoints that do not answer.
 _PATIENCE_SECONDS = 0.5
-# From the ranges for documentation. Their packets never leave the node.
-_STRANGERS = {Family.IPV4: parse_ip("198.51.100.1"), Family.IPV6: parse_ip("2001:db8:ffff::1")}
+# Made-up outside clients, from the documentation ranges. Their packets never leave the node.
+_OUTSIDE_CLIENTS = {
+    Family.IPV4: parse_ip("198.51.100.1"),
+    Family.IPV6: parse_ip("2001:db8:ffff::1"),
+}
 _API_SERVICE = Key("default", "kubernetes")
 # The chains and tables of Calico, kube-router, Weave, Azure NPM and kube-network-policies.
 _NETWORK_POLICY = re.compile(r"cali|KUBE-(POD-FW|NWPLCY)|WEAVE-NPC|AZURE-NPM|network-policies")
 
 
 def check_paths(view: View, match: Match | None) -> list[Finding]:
-    """Try the target's frontends or, with none, a few samples."""
+    """Send test packets to the target's frontends or, with no target, to a few samples."""
     if match:
         # `view` is what the kernel holds, and `match` may have come from a file.
         asked = {plan.frontend for _, plan in match.frontends}
@@ -57,7 +60,7 @@ def check_paths(view: View, match: Match | None) -> list[Finding]:
 
 
 def _usable(frontends: Frontends) -> Frontends:
-    """Those that should work from here, with the ClusterIPs first."""
+    """The first few frontends that a test packet should get through, ClusterIPs first."""
     good = [
         (port, plan)
         for port, plan in frontends
@@ -87,7 +90,7 @@ def _address(port: PortView, plan: FrontendPlan) -> Frontend:
 
 
 def _from_pods(view: View, tracer: Tracer, port: PortView, plan: FrontendPlan) -> Finding:
-    """One pod that gets through is enough: a NetworkPolicy may rightly stop the others."""
+    """Test from a few local pods. One success is enough, as a NetworkPolicy may stop the rest."""
     to, stopped = _address(port, plan), []
     for pod in islice(pods.local_pods(view, port.node.family), MAX_PODS):
         outcome = tracer.send(port, plan, to, pod).outcome
@@ -101,21 +104,21 @@ def _from_pods(view: View, tracer: Tracer, port: PortView, plan: FrontendPlan) -
 
 
 def _from_outside(tracer: Tracer, port: PortView, plan: FrontendPlan) -> Finding | None:
-    """A fault is only a warning, as a firewall may admit other clients than this made-up one."""
-    to, stranger = _address(port, plan), _STRANGERS[port.node.family]
+    """Test from a made-up outside client. A failure only warns: a firewall may admit others."""
+    to, client = _address(port, plan), _OUTSIDE_CLIENTS[port.node.family]
     if plan.kind is FrontendKind.CLUSTER_IP or not isinstance(plan.outside, Forward):
         return None
-    outcome = tracer.send(port, plan, to, stranger, contained=True).outcome
+    outcome = tracer.send(port, plan, to, client, contained=True).outcome
     if outcome.result is Result.UNSEEN:
         return Finding("outside path", Status.NOTE, outcome.cause, outcome.next_step)
     if not outcome.result.blames_node:
         return Finding("outside path", Status.OK, f"{port}/{to.protocol}")
-    fault = _fault("outside path", f"a client such as {format_ip(stranger)}", port, to, outcome)
+    fault = _fault("outside path", f"a client such as {format_ip(client)}", port, to, outcome)
     return replace(fault, status=Status.WARN)
 
 
 def _from_node(tracer: Tracer, port: PortView, plan: FrontendPlan) -> Finding | None:
-    """Only what a plain connection cannot tell: the rule that stops it, or takes it elsewhere."""
+    """Test from the node, and report only a rule that stops or diverts the packet."""
     to = _address(port, plan)
     outcome = tracer.send(port, plan, to, None).outcome
     return _fault("node path", "this node", port, to, outcome) if outcome.rules else None
@@ -139,7 +142,7 @@ def _merged(findings: list[Finding]) -> Iterator[Finding]:
 
 
 def _mtu(frontends: Frontends) -> Iterator[Finding]:
-    """Ping one endpoint on each node."""
+    """Look for an MTU black hole, by pinging one endpoint on each node."""
     by_node: dict[object, bytes] = {}
     for port, plan in frontends:
         in_use = {address for pool in plan.pools for address in pool.endpoints}

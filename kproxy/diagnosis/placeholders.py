@@ -1,7 +1,7 @@
-"""Stand-ins for what a cluster would assign, so that manifests from git can be planned.
+"""Placeholders for the addresses and ports that a cluster would assign.
 
-Each is a real value that no object can have or has, and is the same on both sides of a diff.
-`Placeholders.mark` turns it into its name.
+They let manifests from git be planned. Each is a valid value that no real object uses, and is the
+same on both sides of a diff. `Placeholders.mark` replaces it with a name such as `<cluster IP>`.
 """
 
 import re
@@ -20,7 +20,7 @@ from kproxy.sources.manifests import mirroring
 from kproxy.sources.manifests.source import Manifests
 from kproxy.sources.manifests.workloads import Workloads
 
-# "This network" and the discard prefix.
+# Placeholder IPs come from 0.0.0.0/8 and the discard prefix 100::/64, which no cluster assigns.
 _FIRST_IP = {Family.IPV4: parse_ip("0.1.0.0"), Family.IPV6: parse_ip("100::1:0")}
 _IP = re.compile(r"(?<![\d.])0(?:\.\d+){3}|\[(100::[0-9a-f:]+)\]")
 _PORT = re.compile(r"(?:(?<=[*>]:)|(?<=port from )|(?<= to ))\d+(?![\d.:])")
@@ -28,10 +28,12 @@ _SHARES = re.compile(r" then has \d")
 
 
 class _Side:
+    """The objects on one side of a diff."""
+
     def __init__(self, own: Manifests, other: Manifests) -> None:
         self.services = {obj.key: obj for obj in own.objects if isinstance(obj, Service)}
         self.rest = [obj for obj in own.objects if not isinstance(obj, Service)]
-        # A dump of a cluster's Services has the pods that the other side describes.
+        # A dump of a cluster's Services has no workloads, so it borrows those of the other side.
         self.workloads = own.workloads or other.workloads
         self.slices: dict[Key | None, list[ApiObject]] = {}
         for obj in self.rest:
@@ -39,13 +41,13 @@ class _Side:
 
 
 class Placeholders:
-    """`before` and `after` are the two sides' objects, with the gaps filled."""
+    """Fills in both sides of a diff. `before` and `after` are their objects with placeholders."""
 
     def __init__(self, before: Manifests, after: Manifests, node_name: str) -> None:
         self._node_name = node_name
         self._values: dict[object, str] = {}
         self._names: dict[str, str] = {}
-        # The Services that have a placeholder, and those whose endpoints are.
+        # The Services that have any placeholder, and those whose endpoints are placeholders.
         self._services: set[str] = set()
         self._without_endpoints: set[str] = set()
         old, new = _Side(before, after), _Side(after, before)
@@ -80,12 +82,14 @@ class Placeholders:
     def _fill(self, side: _Side, other: _Side, *, is_later: bool) -> Iterator[ApiObject]:
         yield from side.rest
         for key, written in sorted(side.services.items()):
+            # A Service's twin is the Service of the same name on the other side.
             service, twin = written, other.services.get(key)
-            from_git = _is_draft(written) or bool(twin and _is_draft(twin))
-            # An applied Service keeps what it had, and a live one shows what it was given.
+            from_git = _awaits_cluster_ip(written) or bool(twin and _awaits_cluster_ip(twin))
+            # The later side keeps what was assigned to the earlier one, as on `kubectl apply`.
+            # Either side takes what was assigned to a Service from a real cluster, which has a UID.
             if twin and not why_unproxied(twin) and (is_later or twin.metadata.uid):
                 service = _inheriting(written, twin)
-            if _is_draft(service) or not why_unproxied(service):
+            if _awaits_cluster_ip(service) or not why_unproxied(service):
                 service = self._assigned(service, twin, from_git=from_git)
             yield service
             if key in side.slices or why_unproxied(service):
@@ -103,7 +107,7 @@ class Placeholders:
 
     def _assigned(self, service: Service, twin: Service | None, *, from_git: bool) -> Service:
         key, spec, status = service.key, service.spec, service.status
-        if _is_draft(service):
+        if _awaits_cluster_ip(service):
             families = [family for family in Family if family in spec.ip_families] or [Family.IPV4]
             ips = tuple(self._ip(key, "cluster IP", family) for family in families)
             spec = replace(spec, cluster_ips=ips)
@@ -114,11 +118,12 @@ class Placeholders:
                 for port in spec.ports
             )
             spec = replace(spec, ports=tuple(ports))
-        # Otherwise the cluster has had its chance to assign these.
+        # A Service that was already a LoadBalancer in the cluster gets no placeholder for these: if
+        # it lacks them, they are really pending.
         was_balanced = twin and twin.spec.type == "LoadBalancer" and not from_git
         if balanced and not was_balanced and not status.load_balancer.ingress:
             ips = tuple(self._ip(key, "load balancer IP", f) for f in _families(spec))
-            ingress = map(objects.LoadBalancerIngress, _wished(spec) or ips)
+            ingress = map(objects.LoadBalancerIngress, _requested_ip(spec) or ips)
             status = objects.ServiceStatus(objects.LoadBalancerStatus(tuple(ingress)))
         was_local = was_balanced and twin and twin.spec.external_traffic_policy == "Local"
         if balanced and spec.external_traffic_policy == "Local" and not was_local:
@@ -129,7 +134,7 @@ class Placeholders:
     def _slices(
         self, service: Service, workloads: Workloads, *, had_pods: bool
     ) -> Iterator[EndpointSlice]:
-        """One endpoint on this node for each workload, or for pods that the files do not show."""
+        """One placeholder endpoint here for each workload, or for pods not in the files."""
         key, ports = service.key, service.spec.ports
         selected = workloads.selected_by(service)
         targets = {
@@ -180,8 +185,8 @@ class Placeholders:
         self._services.add(str(key))
 
 
-def _is_draft(service: Service) -> bool:
-    """Whether it would get a ClusterIP, and has none yet."""
+def _awaits_cluster_ip(service: Service) -> bool:
+    """Whether a cluster would assign the Service a ClusterIP, and has not yet."""
     spec = service.spec
     with_ip = replace(service, spec=replace(spec, cluster_ip="0.0.0.1"))
     return not (spec.cluster_ip or spec.cluster_ips or why_unproxied(with_ip))
@@ -189,13 +194,13 @@ def _is_draft(service: Service) -> bool:
 
 def _inheriting(service: Service, twin: Service) -> Service:
     status = service.status
-    if _is_draft(service) and service.spec.type == "LoadBalancer":
-        same_wish = _wished(service.spec) in ((), _wished(twin.spec))
-        status = twin.status if same_wish else status
+    if _awaits_cluster_ip(service) and service.spec.type == "LoadBalancer":
+        same_request = _requested_ip(service.spec) in ((), _requested_ip(twin.spec))
+        status = twin.status if same_request else status
     return replace(service, spec=overlay.keep_allocations(service.spec, twin.spec), status=status)
 
 
-def _wished(spec: objects.ServiceSpec) -> tuple[str, ...]:
+def _requested_ip(spec: objects.ServiceSpec) -> tuple[str, ...]:
     with suppress(ValueError):
         return (format_ip(parse_ip(spec.load_balancer_ip)),)
     return ()

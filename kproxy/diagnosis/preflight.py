@@ -20,7 +20,7 @@ from kproxy.netfilter import nf_tables
 from kproxy.netfilter.iptables import host, kernel, saved
 from kproxy.netfilter.iptables.programs import Programs
 
-# Twice kube-proxy's usual minSyncPeriod.
+# How long kube-proxy gets to catch up with the cluster. It is twice its usual minSyncPeriod.
 SETTLE_SECONDS = 2.0
 _FEATURES = {"affinity": "ClientIP affinity", "sctp": "SCTP"}
 
@@ -34,13 +34,13 @@ def check_node(
     *,
     running: bool,
 ) -> tuple[list[Finding], list[Disagreement]]:
-    """`running` says that kproxy has taken over already."""
+    """Run every check. `running` says that kproxy has already taken over."""
     live: LiveRules = {}
     changes: list[Disagreement] = []
     try:
         live = comparison.read(view)
         if changes := comparison.compare(view, live):
-            # A change on its way to kube-proxy's rules is no disagreement.
+            # kube-proxy may be about to apply a change, so a disagreement must show twice.
             time.sleep(SETTLE_SECONDS)
             view = reread()
             lasting = set(comparison.compare(view, comparison.read(view)))
@@ -164,7 +164,10 @@ def _neighbours(live: LiveRules, settings: Settings) -> Iterator[Finding]:
 
 
 def _foreign_jumps(family: Family, flavor: IptablesFlavor) -> set[str]:
-    """kube-proxy's own jumps are in its chains, or have a comment that starts "kubernetes"."""
+    """Other programs' jumps to kube-proxy's chains.
+
+    kube-proxy's own jumps are in its chains, or have a comment that starts with "kubernetes".
+    """
     return {
         f"{table} {chain} to {target}"
         for table in ("nat", "filter")

@@ -1,4 +1,4 @@
-"""Connections from this node's own network, bounded in number and time."""
+"""Test connections from this node's network namespace, bounded in number and time."""
 
 import asyncio
 import errno
@@ -15,7 +15,7 @@ TIMEOUT_SECONDS = 2.0
 
 # An outcome is 0 for a connection that was accepted, and otherwise its errno.
 CONNECTED = 0
-# What Ethernet leaves under the usual tunnels, and the least that IPv6 allows.
+# The MTUs of Ethernet and of the usual tunnels over it, and IPv6's minimum.
 _USUAL_MTUS = (8951, 1500, 1480, 1450, 1440, 1420, 1400, 1280)
 _NO_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EINVAL, errno.EACCES)
 _SMALL_PING = 84
@@ -56,19 +56,22 @@ async def ask_dns(server: Address, about: bytes) -> str:
             probe.connect((format_ip(server.ip), server.port))
             probe.send(dns.query(about))
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                complaint = dns.complaint(await loop.sock_recv(probe, 512))
+                problem = dns.problem(await loop.sock_recv(probe, 512))
     except OSError as error:
         return describe(error.errno or errno.ETIMEDOUT)
-    return complaint and f"answers {complaint}"
+    return problem and f"answers {problem}"
 
 
 def mtu_black_hole(ip: bytes) -> tuple[int, int] | None:
-    """A size of packet that gets there and the route's MTU, if that one is lost with no word."""
+    """Detect that packets of the route's MTU are lost without an ICMP error.
+
+    If so, return the largest size that got through, and that MTU.
+    """
     passed: set[int] = set()
     try:
         with closing(Pinger(ip)) as pinger:
             for _ in range(_PING_ROUNDS):
-                # A router that says "too big" lowers this, and then all is well.
+                # An ICMP "packet too big" lowers the path MTU, so it is read again in each round.
                 mtu = min(pinger.path_mtu(), 0xFFFF)
                 sizes = [_SMALL_PING, *(size for size in _USUAL_MTUS if size < mtu), mtu]
                 passed |= pinger.answered_sizes(sizes, _PING_SECONDS)

@@ -121,7 +121,7 @@ async def _check_port(port: PortView, frontends: list[FrontendPlan]) -> list[Fin
 
 
 def _sample(endpoints: Mapping[Address, Endpoint]) -> list[Address]:
-    """Take from each node in turn, so that a limited sample meets as many nodes as it can."""
+    """A limited sample of the endpoints, spread over as many nodes as possible."""
     by_node: dict[str, list[Address]] = {}
     for address, endpoint in endpoints.items():
         by_node.setdefault(endpoint.node_name, []).append(address)
@@ -130,7 +130,7 @@ def _sample(endpoints: Mapping[Address, Endpoint]) -> list[Address]:
 
 
 def _address_from_node(port: PortView, plan: FrontendPlan) -> Address | None:
-    """Where this node reaches the frontend, if it is meant to."""
+    """The address at which this node can connect to the frontend, or None if it may not."""
     ip = plan.frontend.ip or port.node.node_port_ip
     admitted = plan.admits(port.node.primary_ip or b"")
     return Address(ip, plan.frontend.port) if ip and admitted else None

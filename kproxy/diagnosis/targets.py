@@ -1,4 +1,4 @@
-"""From what the user typed to the frontends that it means."""
+"""Parses a command's TARGET, and finds the Service and frontends that it names."""
 
 import difflib
 import re
@@ -65,7 +65,7 @@ def parse_target(text: str, namespace: str = "default") -> ByName | ByAddress:
 
 
 def find(view: View, target: ByName | ByAddress, node_ips: Container[bytes]) -> Match:
-    """Raise `KproxyError`, naming the nearest thing that exists, if nothing matches."""
+    """Look a target up. If nothing matches, raise a `KproxyError` that names the nearest thing."""
     if isinstance(target, ByName):
         return _by_name(view, target)
     return _by_address(view, target, node_ips)
@@ -102,10 +102,13 @@ def _is_named(port: PortPlan, target: ByName) -> bool:
 
 
 def _nearest(key: Key, view: View) -> list[str]:
-    """Names are compared alone, or a shared namespace would make every Service look close."""
+    """The Service with the most similar name.
+
+    Namespaces only break ties, as a shared one would make every Service look similar.
+    """
     names = difflib.get_close_matches(key.name, {other.name for other in view.services}, n=1)
-    namesakes = [str(other) for other in view.services if other.name in names]
-    return difflib.get_close_matches(str(key), namesakes, n=1, cutoff=0)
+    with_that_name = [str(other) for other in view.services if other.name in names]
+    return difflib.get_close_matches(str(key), with_that_name, n=1, cutoff=0)
 
 
 def _by_address(view: View, target: ByAddress, node_ips: Container[bytes]) -> Match:

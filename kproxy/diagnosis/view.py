@@ -1,4 +1,4 @@
-"""A cluster at one moment, as one node plans it."""
+"""The commands' view of a cluster: its Services at one moment, and one node's plans for them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class PortView(NamedTuple):
         return f"{self.service.key}:{self.plan.port_text}"
 
     def endpoints(self) -> dict[Address, Endpoint]:
-        """All of them, in use or not."""
+        """All the port's endpoints, whether or not they are in use."""
         name = None if self.plan.is_range else (self.plan.name, self.plan.protocol)
         return dict(sorted(MergedSlices(self.slices, self.node).endpoints(name).items()))
 
@@ -57,7 +57,7 @@ class View:
 
     @classmethod
     def planned(cls, config: ProxyConfig, objects: Sequence[ApiObject]) -> "View":
-        """What a fresh start would make of these objects."""
+        """The view that a newly started daemon would have of these objects."""
         families = {}
         for family in Family:
             batch, planner = first_batch(family, config, objects), Planner()
@@ -68,12 +68,12 @@ class View:
 
     @classmethod
     def applied(cls, config: ProxyConfig, taken: Snapshot) -> "View":
-        """What the running daemon has in the kernel."""
+        """The view of what the running daemon has applied to the kernel."""
         families = {
             each.node.family: FamilyView(each.node, dict(sorted(each.plans.items())), each.slices)
             for each in taken.families
         }
-        # A deleted Service has rules until a sync succeeds.
+        # A deleted Service keeps its rules until a sync succeeds, so it gets an empty object.
         keys = (key for each in families.values() for key in each.plans)
         bare = (Service(ObjectMeta(key.name, key.namespace)) for key in keys)
         nodes = {config.node_name: taken.node} if taken.node else {}

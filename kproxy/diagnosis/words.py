@@ -18,7 +18,7 @@ def count(number: int, noun: str) -> str:
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:
-    """A list that stays short."""
+    """Join the first `limit` items with commas, and count the rest."""
     listed = list(items)
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(map(str, listed[:limit])) + more
@@ -29,7 +29,7 @@ def percent(share: float) -> str:
 
 
 def spread(by_endpoint: Mapping[Address, float]) -> str:
-    """Such as "50% each"."""
+    """Describe the endpoints' shares, such as "50% each"."""
     low, high = percent(min(by_endpoint.values())), percent(max(by_endpoint.values()))
     if len(by_endpoint) == 1:
         return low
@@ -49,7 +49,7 @@ def outcome(verdict: Verdict) -> str:
 
 
 def destination(verdict: Verdict, port: PortPlan) -> str:
-    """Such as "2 endpoints, 50% each"."""
+    """Describe where a verdict sends connections, such as "2 endpoints, 50% each"."""
     if not isinstance(verdict, Forward):
         return "no endpoints (rejected)" if verdict.rejects else "no local endpoint (dropped)"
     endpoints = verdict.pool.endpoints

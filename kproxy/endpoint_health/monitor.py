@@ -1,7 +1,7 @@
-"""Decides which addresses are silent, and when they answer again.
+"""Decides which endpoint addresses are silent, and when they answer again.
 
-An address is silent once real clients have waited for it, it has answered nobody since, and direct
-probes go unanswered too. Wherever the evidence is in doubt or incomplete, it is not.
+An address is a suspect once a real client has waited for it and it has answered nobody since. It is
+silent if direct probes get no answer either. If the evidence is incomplete, it is not silent.
 """
 
 import asyncio
@@ -25,12 +25,13 @@ from kproxy.worker import Worker
 
 log = logging.getLogger(__name__)
 
-# These three must end, with a sync and a conntrack pass, before a client's SYN is resent at 1 s.
+# A client resends its SYN after 1 s. These three steps, a sync and a conntrack clean-up must all
+# fit in that time, so that the resent SYN goes to another endpoint.
 _POLL_SECONDS, _SUSPECT_SECONDS, _PROBE_SECONDS = 0.1, 0.15, 0.4
-_WITNESS_SECONDS = 0.1
-# A recheck waits longer, and so learns which paths are slow.
+_PEER_PROBE_SECONDS = 0.1
+# A silent address is probed again with a longer timeout, which reveals paths that are only slow.
 _RECHECK_GAP_SECONDS, _RECHECK_SECONDS = 1.0, 2.0
-# In case it is the probes that cannot get through, real traffic is let in again after this long.
+# A silent address gets real traffic again after this long, in case only our probes are blocked.
 _MAX_SILENT_SECONDS = 300
 # An address that falls silent again stays out at least this long, and twice as long each time.
 _FLAP_SECONDS = 5
@@ -41,10 +42,11 @@ _MAX_NEW_SUSPECTS = 64
 _MAX_INVESTIGATIONS = 8
 _MIN_PROBE_GAP_SECONDS = 1
 _PROBE_THREADS = 4
-# How many of a pool's other endpoints are asked at once, in search of one that answers.
-_WITNESSES = 4
-# This many silent addresses on one node cast doubt on the rest of it.
-_SILENT_TO_SWEEP_NODE, _SWEEP_GAP_SECONDS = 2, 10
+# How many of a silent endpoint's peers in a pool are probed at once. The endpoint is ejected only
+# if a peer answers.
+_PEERS_PROBED = 4
+# With this many silent addresses on one node, the node's other endpoints are probed too.
+_SILENT_TO_PROBE_NODE, _NODE_GAP_SECONDS = 2, 10
 _DNS_PORT = 53
 
 
@@ -56,12 +58,12 @@ class _History:
     times_silent: int = 0
     stays_out_until: float = 0
     probe_seconds: float = _PROBE_SECONDS
-    # It has answered clients while it ignored probes, so probes prove nothing.
+    # Whether it has answered clients while it ignored probes. Probing it then proves nothing.
     blocks_probes: bool = False
 
 
 class Monitor:
-    """One family's findings. It lives on the event loop."""
+    """Tracks the silent addresses of one IP family. It runs on the event loop."""
 
     def __init__(
         self,
@@ -79,16 +81,17 @@ class Monitor:
         self._silent: dict[bytes, Silence] = {}
         self._answering: set[bytes] = set()
         self._histories: dict[bytes, _History] = {}
-        # The waits that were counted, and those that were looked into, with their last known age.
+        # The overdue clients at the last poll, with their ages, and those whose endpoints were
+        # probed.
         self._counted: dict[Waiting, float] = {}
         self._examined: set[Waiting] = set()
         self._investigations = 0
-        self._swept: dict[str, float] = {}
+        self._node_probes: dict[str, float] = {}
 
     async def start(self, publish: Callable[[EndpointHealth], None]) -> bool:
-        """Call it before the first sync; it says whether the monitor can run here.
+        """Install the observer before the first sync, and return whether the monitor can run.
 
-        `publish` is given an earlier daemon's findings now, and each change later.
+        `publish` is called now with an earlier daemon's findings, and later with each change.
         """
         self._publish = publish
         try:
@@ -124,7 +127,7 @@ class Monitor:
                 await asyncio.sleep(_FLOOD_PAUSE_SECONDS)
 
     def _poll_until_overdue(self) -> dict[Waiting, float]:
-        """This blocks, which lets the event loop sleep while all is well."""
+        """Poll until a client is overdue. It blocks a thread, so the event loop can sleep."""
         while True:
             waiting = self._observer.waiting()
             overdue = max(waiting.values(), default=0) >= _SUSPECT_SECONDS
@@ -135,7 +138,7 @@ class Monitor:
         poll = self._observer.waiting if self._counted else self._poll_until_overdue
         waiting = await asyncio.get_running_loop().run_in_executor(self._poller, poll)
         overdue = {each: age for each, age in waiting.items() if age >= _SUSPECT_SECONDS}
-        # A wait that is younger than at the last poll is a new one of the same client.
+        # If a client's wait is shorter than at the last poll, the client has begun a new one.
         known = {each for each, age in overdue.items() if age >= self._counted.get(each, age + 1)}
         self._report.unanswered(len(overdue) - len(known))
         self._counted, self._examined = overdue, self._examined & known
@@ -152,8 +155,8 @@ class Monitor:
         now = time.monotonic()
         for each in self._counted.keys() - self._examined:
             history = self._histories.get(each.endpoint)
-            rested = not history or now - history.probed > _MIN_PROBE_GAP_SECONDS
-            if rested and each.endpoint not in self._silent:
+            may_probe = not history or now - history.probed > _MIN_PROBE_GAP_SECONDS
+            if may_probe and each.endpoint not in self._silent:
                 waits.setdefault(each.endpoint, []).append(each)
         if not waits:
             return {}
@@ -167,7 +170,8 @@ class Monitor:
 
     async def _investigate(self, suspects: Mapping[bytes, list[Waiting]]) -> None:
         try:
-            # Other programs translate too, and exempt Services are left out here.
+            # The observer also sees other programs' DNAT, and Services that are exempt from health
+            # checks. Neither has members, so neither is probed.
             members = await self._members(suspects)
             started = time.monotonic()
             seconds = max(self._history(ip).probe_seconds for ip in suspects)
@@ -175,7 +179,7 @@ class Monitor:
             unanswered = [each for each in members if each.address.ip not in answered]
             if unanswered and (found := await self._confirm(unanswered, suspects, started)):
                 await self._add_silent(found, "its clients and direct probes got no answer")
-                await self._sweep_nodes({each.node_name for each in found} - {""})
+                await self._probe_nodes({each.node_name for each in found} - {""})
         except (KproxyError, OSError) as error:
             log.warning("cannot probe %s endpoints: %s", self._family, error)
             self._examined.difference_update(*suspects.values())
@@ -185,7 +189,7 @@ class Monitor:
     async def _confirm(
         self, members: list[Member], suspects: Mapping[bytes, list[Waiting]], started: float
     ) -> list[Member]:
-        """Those whose silence is not explained by a policy that blocks a client and our probes."""
+        """The members whose silence is not due to a policy that blocks a client and our probes."""
         observer, by_ip = self._observer, {each.address.ip: each for each in members}
         if await asyncio.to_thread(observer.overflowed):
             self._report.overflowed()
@@ -196,8 +200,9 @@ class Monitor:
             history.blocks_probes |= ip in answers and answers[ip] < time.monotonic() - started
             if history.blocks_probes:
                 continue
-            # A client that it used to answer is not being kept out. Failing that, it must have
-            # answered nobody lately, and be of a kind that answers at all.
+            # If the endpoint used to answer a client that now waits, no policy blocks that client.
+            # Otherwise the endpoint must have answered nobody lately, and be one that should
+            # answer.
             if await asyncio.to_thread(observer.has_answered, waits) or (
                 ip not in answers and await self._should_answer(member, waits)
             ):
@@ -205,25 +210,25 @@ class Monitor:
         return [each for each in members if each.address.ip in confirmed]
 
     async def _should_answer(self, member: Member, waits: list[Waiting]) -> bool:
-        """Some UDP Services, such as syslog's, only ever listen."""
+        """Whether the endpoint is expected to answer. Some UDP servers, like syslog, never do."""
         if member.port.port == _DNS_PORT or any(each.protocol != Protocol.UDP for each in waits):
             return True
         return await asyncio.to_thread(self._observer.answers_udp, member.pool[:_MAX_NEW_SUSPECTS])
 
-    async def _sweep_nodes(self, names: set[str]) -> None:
-        """Find a lost node's other endpoints before a client has had to wait for each."""
+    async def _probe_nodes(self, names: set[str]) -> None:
+        """Probe the other endpoints of nodes that seem down, before clients wait for them."""
         now = time.monotonic()
-        self._swept = {
-            name: at for name, at in self._swept.items() if now - at < _SWEEP_GAP_SECONDS
+        self._node_probes = {
+            name: at for name, at in self._node_probes.items() if now - at < _NODE_GAP_SECONDS
         }
-        on_nodes = await self._members((), names - self._swept.keys())
+        on_nodes = await self._members((), names - self._node_probes.keys())
         for name in names:
             members = [each for each in on_nodes if each.node_name == name]
             rest = [each for each in members if each.address.ip not in self._silent]
             silent = {each.address.ip for each in members} & self._silent.keys()
-            if name in self._swept or not rest or len(silent) < _SILENT_TO_SWEEP_NODE:
+            if name in self._node_probes or not rest or len(silent) < _SILENT_TO_PROBE_NODE:
                 continue
-            self._swept[name] = started = time.monotonic()
+            self._node_probes[name] = started = time.monotonic()
             if await self._probe((each.address for each in rest), _PROBE_SECONDS):
                 continue
             ips = {each.address.ip for each in rest}
@@ -241,42 +246,42 @@ class Monitor:
             self._silent[ip] = Silence(int(time.time()), cause)
             self._answering.discard(ip)
         members = [each for each in members if each.address.ip in self._silent]
-        await self._find_witnesses(members, _WITNESS_SECONDS)
+        await self._probe_peers(members, _PEER_PROBE_SECONDS)
         await self._changed()
         if members and self._applied:
             self._report.silent(members, cause, await asyncio.to_thread(self._applied.count_nodes))
 
-    async def _find_witnesses(self, members: Iterable[Member], seconds: float) -> None:
-        """For each pool that has no endpoint known to answer, ask a few."""
+    async def _probe_peers(self, members: Iterable[Member], seconds: float) -> None:
+        """Probe a few other endpoints of each pool in which none is known to answer."""
         asked: list[Address] = []
         for pool in {each.pool for each in members}:
             if not any(address.ip in self._answering for address in pool):
                 others = [address for address in pool if address.ip not in self._silent]
-                asked += random.sample(others, min(len(others), _WITNESSES))
+                asked += random.sample(others, min(len(others), _PEERS_PROBED))
         answered = await self._probe(asked, seconds)
         self._answering |= answered.keys() - self._silent.keys()
 
     async def _recheck(self) -> None:
         if not self._silent:
             return
-        silent, witnesses = dict(self._silent), set(self._answering)
+        silent, peers = dict(self._silent), set(self._answering)
         members = await self._members(silent)
         in_pools = {a.ip: a for pool in {each.pool for each in members} for a in pool}
         answered, still_answering = await asyncio.gather(
             self._probe((each.address for each in members), _RECHECK_SECONDS),
-            self._probe((in_pools[ip] for ip in witnesses & in_pools.keys()), _RECHECK_SECONDS),
+            self._probe((in_pools[ip] for ip in peers & in_pools.keys()), _RECHECK_SECONDS),
         )
         # A late answer may only mean that it came back while the probe waited, so ask again.
         late = (m.address for m in members if answered.get(m.address.ip, 0) > _PROBE_SECONDS / 2)
         answered |= await self._probe(late, _RECHECK_SECONDS)
         clients_answered = await asyncio.to_thread(self._observer.last_answers, silent)
-        self._answering -= witnesses - still_answering.keys()
+        self._answering -= peers - still_answering.keys()
         back = []
         for ip, silence in silent.items():
             history, seconds = self._history(ip), time.time() - silence.since
             history.probed = time.monotonic()
             if answered.get(ip, 0) > history.probe_seconds / 2:
-                # It was only slow, so this was no flap.
+                # The address was only slow. It gets longer to answer, and no back-off.
                 history.probe_seconds, history.times_silent = 3 * answered[ip], 0
             answers = ip in answered or clients_answered.get(ip, seconds) < seconds - 1
             lapsed = ip not in in_pools or seconds > _MAX_SILENT_SECONDS
@@ -289,7 +294,7 @@ class Monitor:
         if not self._silent:
             self._answering.clear()
         remaining = (each for each in members if each.address.ip in self._silent)
-        await self._find_witnesses(remaining, _RECHECK_SECONDS)
+        await self._probe_peers(remaining, _RECHECK_SECONDS)
         await self._changed()
 
     async def _changed(self) -> None:

@@ -1,7 +1,8 @@
-"""A small nftables table that notes which endpoints answer real traffic, and which do not.
+"""A small nftables table that records which endpoints answer real traffic, and which do not.
 
-It is the same in both modes, decides no packet's fate, and is apart from the rules of Services.
-It goes by conntrack's addresses, which are the same at every stage of NAT and in both directions.
+It is the same in both modes, is separate from the Services' rules, and never drops or changes a
+packet. It uses conntrack's addresses, which are the same at every stage of NAT and in both
+directions.
 """
 
 import logging
@@ -26,7 +27,7 @@ from kproxy.netfilter.nft.objects import IP, NUMBER, Chain, Field, Set
 log = logging.getLogger(__name__)
 
 TABLE = "kproxy-health"
-# A client that is never answered is looked into once in this time.
+# A client's entry expires after this long, so one that is never answered causes a probe this often.
 _WAITING_SECONDS = 30
 _ANSWERED_SECONDS, _CLIENT_SECONDS = 10, 60
 _SET_SIZE = 65535
@@ -53,7 +54,7 @@ class Observer(SupportingRules):
         protocol, port, number = (
             Field(name, 4, bytes.hex) for name in ("meta l4proto", "udp sport", "meta mark")
         )
-        # Small, because every poll walks all of its buckets.
+        # This set is small, because every poll walks all of its buckets.
         self._waiting = Set(
             "waiting", (address, address, protocol), expires=True, dynamic_size=2 * MAX_WAITING
         )
@@ -66,10 +67,11 @@ class Observer(SupportingRules):
                 ("overflow", (address,)),
             )
         )
-        # What the daemon has found, for the next daemon: an address, and since when it is silent.
+        # This set hands the findings to the next daemon. An element is an address and the Unix time
+        # since which it is silent, or 0 if it answers.
         self._findings = Set("findings", (address, number), expires=True)
         self._saved = EndpointHealth()
-        # None until the table has been written, as it cannot be on every kernel.
+        # This stays None on a kernel where the table cannot be written.
         self._checked_at: float | None = None
 
     def update(self, applied: Applied, *, thoroughly: bool) -> bool:
@@ -131,12 +133,12 @@ class Observer(SupportingRules):
             return bool(self._link.lifetimes(self._overflow.name))
 
     def forget_waiting(self) -> None:
-        """Start afresh, so that old waits do not hide new ones."""
+        """Empty the set of waiting clients, so that old entries do not hide new waits."""
         with self._lock:
             self._connection.commit([self._link.empty(self._waiting.name)])
 
     def save(self, health: EndpointHealth) -> None:
-        """Leave the findings in the kernel for as long as the ejections would last."""
+        """Store the findings in the kernel for the next daemon. They expire with the ejections."""
         self._saved = health
         since = dict.fromkeys(health.answering, 0) | {i: s.since for i, s in health.silent.items()}
         lifetime = Lifetime(1000 * ejection.LEASE_SECONDS, 1000 * ejection.LEASE_SECONDS)
@@ -183,19 +185,20 @@ class Observer(SupportingRules):
             ),
         )
         rules = (
-            # An ICMP error may come from any router on the way.
+            # An ICMP error is no answer, as it may come from any router on the way.
             "ct state related return",
             "ct direction reply goto answer",
             f"ct state new {wait} return",
             f"meta l4proto udp {wait}",
         )
         yield Chain("observe", rules, sets=(self._waiting,))
-        # A connection is assured after its handshake. UDP has none, and can fall silent later.
+        # A TCP connection is observed only until its handshake makes it assured. UDP has no
+        # handshake, so a UDP flow is always observed.
         early = (
             "ct status & (assured | dnat) == dnat goto observe",
             "meta l4proto udp ct status dnat goto observe",
         )
-        # Just after DNAT and before routing, as a missing route loses packets too.
+        # The chains run after DNAT but before routing, so that they see packets that have no route.
         for hook in ("prerouting", "output"):
             yield Chain(hook, early, f"type filter hook {hook} priority -50; policy accept;")
 

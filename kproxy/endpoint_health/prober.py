@@ -1,4 +1,4 @@
-"""Direct probes: does anything answer at an address?"""
+"""Probes endpoints directly, to find whether anything answers at their addresses."""
 
 import errno
 import selectors
@@ -15,14 +15,15 @@ from kproxy.core.net import Address, Family, format_ip
 MAX_ADDRESSES = 1024
 _MAX_SYNS = 2048
 
-# Where nothing is likely to listen. A reset from there tells a pod whose own port is overloaded,
-# or is UDP, from one that is gone.
+# Some probes go to this port, where nothing is likely to listen. A reset from it shows that the pod
+# is alive, even if its own port is overloaded or is UDP.
 _DISCARD_PORT = 9
-# Enough to be heard on a path that loses one packet in twenty. Each goes only if none was answered.
+# This many attempts get through on a path that loses one packet in twenty. An address that has
+# answered gets no more.
 _ATTEMPTS, _ATTEMPT_GAP_SECONDS = 6, 0.04
 _ANSWERS = (0, errno.ECONNREFUSED, errno.ECONNRESET)
-# These say nothing about the address.
-_OUR_FAULT = (errno.EADDRNOTAVAIL, errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM)
+# These errors are this node's own, and say nothing about the endpoint.
+_LOCAL_ERRORS = (errno.EADDRNOTAVAIL, errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM)
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -43,7 +44,7 @@ def probe(
                     port = _DISCARD_PORT if attempt % 3 == 1 else target.port
                     connecting = sockets.enter_context(_socket(target.ip))
                     result = connecting.connect_ex((format_ip(target.ip), port))
-                    if result in _OUR_FAULT:
+                    if result in _LOCAL_ERRORS:
                         raise OSError(result, errno.errorcode[result])
                     if result == errno.EINPROGRESS or result in _ANSWERS:
                         sent = target.ip, time.monotonic()
@@ -57,7 +58,8 @@ def probe(
                     _note(key, answered)
                 if left <= 0:
                     break
-        # An ICMP error that arrives during connect() wakes no poll.
+        # An ICMP error that arrives during connect() does not wake the selector, so read each
+        # socket.
         for key in selector.get_map().values():
             _note(key, answered, pending=True)
     return answered

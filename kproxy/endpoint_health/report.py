@@ -14,7 +14,7 @@ from kproxy.sources.api.events import EventRecorder
 
 log = logging.getLogger(__name__)
 
-# Every node sees the same dead node. About this many of them post an Event, however many there are.
+# Every node notices the same dead node, so only about this many of them post an Event.
 _REPORTING_NODES = 8
 _NAMED = 5
 
@@ -31,7 +31,7 @@ class Report:
     ) -> None:
         self._node_name, self._events = node_name, events
         self._family, self._metrics = family, metrics
-        # One Event and one warning of an overflow a minute.
+        # This admits one Event and one warning of an overflow in each minute.
         self._limiter = LogLimiter(2)
         for metric in metrics:
             metric.labels(family)
@@ -47,7 +47,7 @@ class Report:
             log.warning("too many %s clients to follow; ejecting nothing new for now", self._family)
 
     def silent(self, members: Collection[Member], cause: str, nodes: int) -> None:
-        """`nodes` is how many nodes might be reporting the same endpoints."""
+        """Report newly silent endpoints. `nodes` is how many nodes might report the same ones."""
         first, services = next(iter(members)), len({each.service.key for each in members})
         text = f"no answer from {_some({str(each) for each in members})}: {cause}"
         log.warning("%s; Services affected: %d, such as %s", text, services, first.service.key)

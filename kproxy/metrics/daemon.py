@@ -155,7 +155,7 @@ class FamilyMetrics:
             policy: metrics.no_local_endpoints.labels(family, policy)
             for policy in ("internal", "external")
         }
-        # A counter that first appears at 1 hides that step from rate().
+        # The counters start at 0, because rate() misses the step of one that first appears at 1.
         for counter in (metrics.failures, metrics.partial_failures, metrics.removal_failures):
             self._add(counter, 0)
         for cause in ("flush", "edit"):

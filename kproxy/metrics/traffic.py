@@ -33,7 +33,7 @@ class _Port:
     uid: str
     labels: str
     totals: list[int] = field(default_factory=lambda: [0] * len(CounterKind))
-    # Has a key for each family in which the port exists.
+    # The number of endpoints in each family in which the port exists.
     endpoints: dict[Family, int] = field(default_factory=dict)
 
 
@@ -54,7 +54,7 @@ class _FamilyState:
 
 
 class ServiceTraffic:
-    """The traffic series. Totals grow by differences of the kernel's counts, so never go back."""
+    """The traffic series. A total adds the growth of the kernel's counters, so it never falls."""
 
     def __init__(self) -> None:
         # The event loop only queues its changes, so that it never waits for a scrape.
@@ -66,7 +66,7 @@ class ServiceTraffic:
 
     def add_family(self, family: Family, counters: ReadCounters) -> None:
         """Call this before the family's first `synced`."""
-        # A copy, since a scrape may be walking the old one.
+        # The dict is replaced and not changed, because a scrape may be iterating over it.
         self._families = self._families | {family: _FamilyState(counters)}
 
     def synced(self, synced: Synced) -> None:
@@ -117,7 +117,7 @@ class ServiceTraffic:
         while self._queued:
             family, changes = self._queued.popleft()
             state = self._families[family]
-            # The kernel's counts belong to the frontend, and carry on if it changes hands.
+            # The kernel counts by frontend, so the readings carry over if another port takes it.
             old: dict[Frontend, _Frontend] = {}
             for before, _ in changes:
                 for _, plan in before.frontends() if before else ():

@@ -1,7 +1,7 @@
-"""The traffic series in Prometheus's text format.
+"""Writes the traffic series in Prometheus's text format.
 
-prometheus_client checks, sorts and escapes the labels of every sample on every scrape, which
-doubles the time of one at 5,000 Services. Here a port's labels are written once.
+prometheus_client checks, sorts and escapes the labels of every sample, which doubles the time of a
+scrape at 5,000 Services. Here a port's labels are formatted once.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Shares the process's limit on open files, so that no port or client can take those of a sync."""
+"""Divides up the process's limit on open files, so that servers cannot use those a sync needs."""
 
 import errno
 import os
@@ -10,23 +10,23 @@ from functools import cache
 RESERVED = 96
 
 
-class Allowance:
+class FileBudget:
     """A number of files that may still be opened. Only the event loop uses it."""
 
     def __init__(self, files: int) -> None:
         self._size = self._left = files
 
     def take(self, files: int = 1) -> None:
-        """Raises `OSError` as the kernel would, if there are not that many."""
+        """Take files from the budget, or raise EMFILE, as the kernel would, if too few are left."""
         if files > self._left:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self._left -= files
 
-    def give_back(self, files: int = 1) -> None:
+    def release(self, files: int = 1) -> None:
         self._left += files
 
     def reserve(self, share: float, *, most: int | None = None) -> int:
-        """Take a fraction of the original allowance permanently, and return that many files."""
+        """Take a fraction of the original budget for good, and return that number of files."""
         files = int(share * self._size)
         files = files if most is None else min(files, most)
         self._left -= files
@@ -34,7 +34,7 @@ class Allowance:
 
 
 @cache
-def spare() -> Allowance:
-    """The files beyond the reserve. Clients have shares, and Services' ports get what is left."""
+def spare() -> FileBudget:
+    """The budget for serving. Servers reserve shares for clients, and listeners use the rest."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return Allowance(max(limit - RESERVED, 0))
+    return FileBudget(max(limit - RESERVED, 0))

@@ -23,20 +23,20 @@ class Thread(Protocol):
 class Health:
     """Answers the health port.
 
-    Healthy means that no work has waited `patience` seconds, so idle is healthy.
-    The API server plays no part in that, as a restart would not bring it back. But until the first
-    sync the node may have no rules, so /healthz and /readyz also wait for it.
+    The proxy is healthy unless some work has waited for `timeout` seconds, so an idle proxy is
+    healthy. Losing the API server does not count, as a restart would not bring it back. Until the
+    first sync the node may have no rules, so /healthz and /readyz also wait for that.
     """
 
     def __init__(
         self,
         loops: Sequence[SyncLoop],
         threads: Sequence[Thread],
-        patience: float,
+        timeout: float,
         node_eligible: Callable[[], bool],
         metrics: Metrics,
     ) -> None:
-        self._loops, self._threads, self._patience = loops, threads, patience
+        self._loops, self._threads, self._timeout = loops, threads, timeout
         self._node_eligible, self._metrics = node_eligible, metrics
 
     def healthy(self) -> bool:
@@ -62,7 +62,7 @@ class Health:
 
     def _keeps_up(self, loop: SyncLoop) -> bool:
         waited = time.monotonic() - loop.waiting_since if loop.waiting_since else 0
-        return max(waited, *(each.busy_seconds() for each in self._threads)) < self._patience
+        return max(waited, *(each.busy_seconds() for each in self._threads)) < self._timeout
 
     def _report(self, condition: bool, **extra: bool) -> Response:
         now, healthy = time.time(), self.healthy()

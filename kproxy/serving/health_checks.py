@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class HealthCheckPorts:
-    """One family's health check servers. Answers change with a sync, and sockets just after."""
+    """One family's health check servers. A sync changes their answers, and then their sockets."""
 
     def __init__(
         self, proxy_healthy: Callable[[], bool], warn: Callable[[ServicePlan, WarningEvent], None]
@@ -29,7 +29,7 @@ class HealthCheckPorts:
         self._server = HttpServer(self._handle)
         self._applied: Applied | None = None
         self._listeners: dict[Address, Listener] = {}
-        # The ports that cannot be served, with the Service that has been told so.
+        # The ports that cannot be bound, each with the Service that was warned about it.
         self._failed: dict[int, Key] = {}
         self._outdated = asyncio.Event()
 
@@ -86,7 +86,8 @@ class HealthCheckPorts:
                     message = f"cannot serve the health check on {address}: {cause(error)}"
                     self._warn(service, WarningEvent("FailedToStartServiceHealthcheck", message))
             else:
-                # Probes must not wait for thousands of ports to open.
+                # Yield to the event loop, so that probes are answered while thousands of ports
+                # open.
                 await asyncio.sleep(0)
 
     def _service_at(self, port: int) -> ServicePlan | None:

@@ -1,7 +1,7 @@
-"""Small HTTP servers that no client can tie up.
+"""Small HTTP servers with limits on time, size and connections, so that no client can block them.
 
-Each system call and each turn of the loop may have to wait for a thread that holds the
-interpreter. So a request that has arrived is accepted, read and answered in one turn.
+Each system call and each turn of the event loop may have to wait for a thread that holds the GIL.
+So a request that has arrived is accepted, read and answered in one turn.
 """
 
 import asyncio
@@ -26,8 +26,8 @@ Handler: TypeAlias = Callable[[Request], Response | asyncio.Future[Response]]
 
 # How long a new connection has for its first request and the answer.
 CONNECTION_SECONDS = 30
-# How long it is kept after an answer. A full conntrack table drops only new connections, so this
-# outlasts the five minutes for which Prometheus keeps an idle one.
+# How long a connection is kept after an answer. This outlasts the five minutes for which Prometheus
+# keeps an idle one, so scrapes go on when a full conntrack table drops new connections.
 KEEP_ALIVE_SECONDS = 330
 # Beyond this many, the connection that has gone longest without an answer is closed.
 MAX_CONNECTIONS = 256
@@ -39,7 +39,7 @@ _BLANK_LINE = re.compile(rb"\n\r?\n")
 
 
 class _Connection:
-    """One client. While it is waited for, it has a timer in `deadlines` that closes it."""
+    """One client's connection. While it is open, a timer in `deadlines` is set to close it."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class _Connection:
         self._keep_alive = self._closed = False
 
     def start(self) -> None:
-        """Get as far as is possible without waiting, which for most probes is to the end."""
+        """Read and answer what has already arrived. For most probes that is the whole exchange."""
         self._read()
         if not self._closed and self not in self._deadlines:
             self._keep(CONNECTION_SECONDS)
@@ -158,15 +158,15 @@ class HttpServer:
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
-        self._room = max(files.spare().reserve(_SHARE_OF_FILES, most=MAX_CONNECTIONS), 1)
-        # In the order in which the connections were accepted or last answered.
+        self._max_connections = max(files.spare().reserve(_SHARE_OF_FILES, most=MAX_CONNECTIONS), 1)
+        # The open connections, in the order in which they were accepted or last answered.
         self._deadlines: dict[_Connection, asyncio.TimerHandle] = {}
         self._release, self._retake = asyncio.Event(), asyncio.Event()
 
     def accept(self, client: socket.socket, port: int) -> None:
         """Serve a client that a `Listener` has accepted."""
         _Connection(client, port, self._handler, self._deadlines).start()
-        if len(self._deadlines) > self._room:
+        if len(self._deadlines) > self._max_connections:
             next(iter(self._deadlines)).close()
 
     async def serve(self, what: str, address: Address, *, hard_fail: bool) -> None:

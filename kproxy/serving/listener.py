@@ -12,9 +12,10 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from kproxy.core.net import Address, Family, format_ip
-from kproxy.serving.files import Allowance
+from kproxy.serving.files import FileBudget
 
-# In a takeover kube-proxy has the ports until it stops, and load balancers keep probing them.
+# Binding is retried this often. In a takeover kube-proxy holds the ports until it stops, and load
+# balancers keep probing them.
 BIND_RETRY_SECONDS = 1
 # This limit leaves the loop time for other work during a flood of clients.
 _ACCEPTS_PER_TURN = 16
@@ -36,16 +37,16 @@ class Listener:
         self,
         address: Address,
         acceptor: Acceptor,
-        files: Allowance | None = None,
+        files: FileBudget | None = None,
         *,
         both_families: bool = False,
     ) -> None:
-        self._port, self._acceptor, self._files = address.port, acceptor, files or Allowance(1)
+        self._port, self._acceptor, self._files = address.port, acceptor, files or FileBudget(1)
         self._files.take()
         try:
             self._socket = _bind(address, both_families=both_families)
         except OSError:
-            self._files.give_back()
+            self._files.release()
             raise
         self._socket.setblocking(False)
         self._loop = asyncio.get_running_loop()
@@ -57,7 +58,7 @@ class Listener:
             self._pause.cancel()
         self._loop.remove_reader(self._socket.fileno())
         self._socket.close()
-        self._files.give_back()
+        self._files.release()
 
     def _watch(self) -> None:
         self._loop.add_reader(self._socket.fileno(), self._accept)

@@ -38,7 +38,7 @@ class LocalhostRelay:
         self._pending: set[int] = set()
         self._failed: set[int] = set()
         self._changed = asyncio.Event()
-        self._room = files.spare().reserve(_SHARE_OF_FILES) // _FILES_PER_CONNECTION
+        self._connections_left = files.spare().reserve(_SHARE_OF_FILES) // _FILES_PER_CONNECTION
         self._tasks = asyncio.TaskGroup()
 
     def synced(self, synced: Synced) -> None:
@@ -60,7 +60,8 @@ class LocalhostRelay:
                     numbers, self._pending = self._pending | self._failed, set()
                     for number in numbers:
                         self._update_listener(number)
-                        await asyncio.sleep(0)  # Probes must not wait for thousands of ports.
+                        # Yield to the event loop, so that probes are answered while ports open.
+                        await asyncio.sleep(0)
         finally:
             for listener in self._listeners.values():
                 listener.close()
@@ -92,10 +93,10 @@ class LocalhostRelay:
 
     def _accept(self, client: socket.socket, number: int) -> None:
         served = self._relayed(number)
-        if served and isinstance(served.plan.node, Forward) and self._room:
+        if served and isinstance(served.plan.node, Forward) and self._connections_left:
             pick = next_pick(served.port, served.plan.node.pool, self._last_picks.get(number))
             self._last_picks[number] = pick
-            self._room -= 1
+            self._connections_left -= 1
             self._tasks.create_task(self._relay(client, pick.endpoint))
         else:
             with client:
@@ -111,21 +112,21 @@ class LocalhostRelay:
                     format_ip(endpoint.ip), endpoint.port
                 )
             writers.append(to_pod)
-            # Without probes, a pod that vanished would hold its connection for ever.
+            # Without TCP keep-alives, the connection to a pod that vanished would stay for ever.
             to_pod.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             async with asyncio.TaskGroup() as directions:
                 directions.create_task(_copy(from_client, to_pod))
                 directions.create_task(_copy(from_pod, to_client))
             for writer in writers:
                 writer.close()
-            # A socket stays open, and so must count, until its peer has taken what is buffered.
+            # A socket counts against the limit until its peer has read all that is buffered.
             for writer in writers:
                 await writer.wait_closed()
         # uvloop raises RuntimeError for a write to a connection that has just been lost.
         except* (OSError, RuntimeError) as errors:
             log.debug("relaying to %s: %r", endpoint, errors.exceptions[0])
         finally:
-            self._room += 1
+            self._connections_left += 1
             for writer in writers:
                 _reset(writer)
 

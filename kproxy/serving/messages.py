@@ -16,13 +16,13 @@ _TARGET = re.compile(r"(?:https?://[^/?#]*|(?=/|\*$))(?P<path>[^?#]*)")
 
 
 class Request(NamedTuple):
-    """What an answer depends on. No page depends on a header or a body."""
+    """The parts of a request that an answer depends on. No page reads a header or a body."""
 
     method: str
-    # Without the query. It is `*` in a request about the server as a whole.
+    # The path without the query. It is `*` in a request about the server as a whole.
     path: str
     version: str
-    # The port that it came to.
+    # The local port that the client connected to.
     port: int
     # Whether the connection can carry another request after this one.
     keep_alive: bool
@@ -65,7 +65,7 @@ def _parse(lines: list[bytes], port: int) -> Request | None:
 
 
 def encode(response: Response, request: Request | None) -> bytes:
-    """The whole answer. As in Go it has the request's version, where h11 would always write 1.1."""
+    """Encode a response. As in Go it has the request's version, where h11 would write 1.1."""
     status, headers, body = response
     lines = (
         f"HTTP/{request.version if request else '1.1'} {status} {HTTPStatus(status).phrase}",

@@ -1,4 +1,4 @@
-"""A second event loop, so that health answers wait for no list, sync or scrape on the first."""
+"""A second event loop, so that lists, syncs and scrapes on the main one delay no health answer."""
 
 import asyncio
 import time
@@ -25,7 +25,7 @@ async def on_own_loop(work: Coroutine[Any, Any, None]) -> None:
 
 
 class EventLoopWatch:
-    """Tells another thread whether the event loop that made it still turns."""
+    """Tells another thread whether the event loop that created it is blocked."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()

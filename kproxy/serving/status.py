@@ -47,6 +47,7 @@ class StatusPages:
         return NOT_FOUND
 
     def _scrape(self) -> Response:
-        # To Prometheus 2 a bucket bound is text, and queries written for kube-proxy say le="1".
+        # Prometheus 2 compares bucket bounds as text. kube-proxy writes le="1", so queries made for
+        # it would miss le="1.0".
         page = _WHOLE_BOUND.sub(rb'\1"', generate_latest(self._registry))
         return respond(page + self._traffic.scrape() if self._traffic else page, _EXPOSITION)

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _OPTIONAL_WAIT_SECONDS = 30
 
-# Is given a kind, how many events it had, and the families for which they call for a sync.
+# A listener is given a kind, its number of events, and the families that now need a sync.
 Listener: TypeAlias = Callable[[Kind, int, Sequence[Family]], None]
 
 
@@ -38,11 +38,12 @@ class Feed:
         self.trackers: Mapping[Family, ClusterTracker] = {
             family: ClusterTracker(family, config, started) for family in Family
         }
-        # For the commands, which explain the rules by more of a Service than the plan reads.
+        # The encoded Services, kept for the commands, which read more of their fields than the
+        # plan.
         self.services: dict[Key, bytes] = {}
         self.has_node, self._node_name = False, config.node_name
         self._listener: Listener | None = None
-        # Until there is a listener.
+        # The events that arrive before there is a listener are counted here.
         self._events: Counter[Kind] = Counter()
         self._listed = {kind: asyncio.Event() for kind in KINDS}
 

@@ -14,7 +14,7 @@ import uvloop
 from hack.testbed import wait
 from kproxy.core.net import Address, parse_ip
 from kproxy.serving import http as http_server
-from kproxy.serving.files import Allowance
+from kproxy.serving.files import FileBudget
 from kproxy.serving.http import HttpServer
 from kproxy.serving.listener import Listener
 from kproxy.serving.messages import respond_text
@@ -201,7 +201,7 @@ def test_an_answer_is_cancelled_when_its_client_resets():
 
 def test_a_listener_holds_a_file_of_its_allowance_only_while_it_is_open():
     async def run():
-        files = Allowance(1)
+        files = FileBudget(1)
         with pytest.raises(OSError, match="Cannot assign"):
             Listener(Address(parse_ip("192.0.2.1"), 0), print, files)
         for _ in range(2):

@@ -26,10 +26,10 @@ class Answer:
         self.allow(seconds)
 
     def allow(self, seconds: float) -> None:
-        """Move the deadline to so long from now.
+        """Set the deadline to `seconds` from now.
 
-        Readers do this for each whole object. Bytes alone do not count, because a few of them now
-        and then could keep us waiting for ever.
+        Readers call this after each whole object. Bytes alone do not extend the deadline, because a
+        server that trickles them could keep us waiting for ever.
         """
         self._deadline = asyncio.get_running_loop().time() + seconds
 

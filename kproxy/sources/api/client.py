@@ -89,7 +89,7 @@ class Client:
         return self._measured(_Call("GET", path, query, self._accept))
 
     def watch(self, path: str, query: Query) -> AbstractAsyncContextManager[Answer]:
-        """As in Go's client, a watch is neither throttled nor timed."""
+        """Open a watch. As in client-go, it is neither rate-limited nor timed in the metrics."""
         call = _Call("GET", path, {**query, "watch": "true"}, self._accept)
         return self._exchange(call, ANSWER_TIMEOUT)
 
@@ -133,7 +133,7 @@ class Client:
 
     @asynccontextmanager
     async def _exchange(self, call: _Call, seconds: float) -> AsyncIterator[Answer]:
-        """Wait so long for the answer to begin, and so long again for its body."""
+        """Send a request. The headers may take `seconds`, and the body as long again."""
         labels = self._url.host_and_port, call.method
         request = self._request(call, await self.credentials.current())
         async with AsyncExitStack() as stack:

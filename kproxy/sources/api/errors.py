@@ -10,7 +10,7 @@ _MAX_QUOTED = 400
 
 
 class ApiError(KproxyError):
-    """A request failed. `status` is 0 if the server did not refuse it in so many words."""
+    """A request failed. `status` is the server's HTTP status, or 0 if it gave no error status."""
 
     def __init__(self, message: str, status: int = 0, retry_after: float = 0) -> None:
         super().__init__(message)
@@ -19,7 +19,7 @@ class ApiError(KproxyError):
 
 
 class RelistNeeded(ApiError):
-    """The changes since our resourceVersion cannot be had. Only a new list will do."""
+    """The server cannot send the changes since our resourceVersion, so a new list is needed."""
 
 
 class Unreachable(ApiError):
@@ -27,7 +27,7 @@ class Unreachable(ApiError):
 
 
 class TimedOut(Unreachable):
-    """Nothing of use arrived in time."""
+    """The response, or its next object, did not arrive in time."""
 
 
 def from_status(server: str, status: Status, code: int = 0, retry_after: str = "") -> ApiError:
@@ -71,6 +71,6 @@ def malformed_response(server: str, what: str) -> ApiError:
 
 
 def one_line(text: str) -> str:
-    """Make another program's words fit to quote in a log line."""
+    """Shorten another program's message to one printable line, for quoting in a log."""
     printable = "".join(c if c.isprintable() else " " for c in text[:_MAX_QUOTED])
     return " ".join(printable.split())

@@ -1,4 +1,4 @@
-"""Posts Events. They are a courtesy: nothing waits for one, and one that fails is dropped."""
+"""Posts Events on a best-effort basis: nothing waits for one, and one that fails is dropped."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ REPEAT_AFTER = 600.0
 RETRY = (1.0, 30.0)
 ATTEMPTS = 8
 
-# Filters and alerts that were written for kube-proxy's Events match ours.
+# Events carry kube-proxy's name, so that existing filters and alerts match them.
 _CONTROLLER = "kube-proxy"
 _MAX_NOTE_BYTES = 1024
 
@@ -92,7 +92,7 @@ class EventRecorder:
         self._failing = False
 
     def _body(self, event: _Event, when: datetime) -> dict[str, object]:
-        """The API refuses an Event with a field that is too long, so those are cut."""
+        """The Event's JSON. Long fields are cut, because the API would refuse them."""
         return {
             "apiVersion": "events.k8s.io/v1",
             "kind": "Event",

@@ -95,7 +95,7 @@ async def _execute(
         stdin=_STDIN if interactive else DEVNULL,
         stdout=PIPE,
         stderr=_STDERR if at_terminal else PIPE,  # a prompt or a login address goes here
-        # In a session of its own, its children can be ended with it, but it has no terminal.
+        # A new session lets us kill the plugin's children too, but cuts it off from the terminal.
         start_new_session=not at_terminal,
     )
     try:
@@ -112,7 +112,7 @@ async def _execute(
 
 
 async def _read(stream: asyncio.StreamReader | None) -> bytes:
-    """Read to the end, and keep the start."""
+    """Read the stream to its end, and return the first `MAX_OUTPUT` bytes."""
     kept = b""
     while stream and (chunk := await stream.read(MAX_OUTPUT)):
         kept += chunk[: MAX_OUTPUT - len(kept)]

@@ -46,7 +46,7 @@ class Retries:
         group.append(self)
 
     async def wait(self, retry_after: float = 0) -> None:
-        """Wait after a failure. What the server asked for is never cut short."""
+        """Wait after a failure. The server's `retry_after` is never cut short."""
         if not self.failing:
             self.failing, self._reconnected = True, False
             self._woken.clear()
@@ -58,14 +58,15 @@ class Retries:
             self._backoff.reset()
 
     def reconnected(self) -> None:
-        """The server has accepted a watch."""
-        # Once in an outage, or two watches that fail soon after would keep waking each other.
+        """Note that the server has accepted a watch, and let the group's others retry now."""
+        # This happens once in an outage. Otherwise two watches that open and then fail would keep
+        # waking each other.
         if self.failing and not self._reconnected:
             self._reconnected = True
             self._wake_others()
 
     def recovered(self) -> None:
-        """A watch has stayed open for a while."""
+        """Note that the watch has stayed open for a while, which ends its backoff."""
         if self.failing:
             self.failing = False
             self._backoff.reset()

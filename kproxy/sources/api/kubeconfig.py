@@ -20,7 +20,7 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 MAX_FILE_SIZE = 4 << 20
 
 T = TypeVar("T")
-# What becomes a path or a header.
+# Text without control characters, for values that become a path or an HTTP header.
 Line = Annotated[str, msgspec.Meta(pattern=r"^[^\x00-\x1f\x7f]*\Z")]
 
 
@@ -124,9 +124,9 @@ class _File(Struct, rename="kebab"):
 
 
 def find(connection: ClientConnection, *, or_pod: bool = False) -> tuple[Cluster, User]:
-    """Return the cluster with a full URL, and both with absolute paths.
+    """Find the cluster and the user. The server is a full URL, and all paths are absolute.
 
-    With `or_pod`, as in client-go, files that name no server give way to the service account.
+    With `or_pod`, as in client-go, the service account is used if the files name no server.
     """
     if paths := _paths(connection):
         files = _read_all(connection)
@@ -195,7 +195,7 @@ def _from_pod(master: str) -> tuple[Cluster, User]:
 
 
 def _from_files(files: dict[Path, _File]) -> tuple[Cluster, User]:
-    """As in client-go, a missing name is the name "", and a missing cluster or user is empty."""
+    """The current context's cluster and user. As in client-go, a missing one is empty."""
     context, _ = _entry(files, "context", _current_context(files), _Context)
 
     cluster, path = _entry(files, "cluster", context.cluster, Cluster)
@@ -268,7 +268,7 @@ def _entry(files: dict[Path, _File], section: str, name: str, shape: type[T]) ->
 
 
 def _as_go_reads(value: Any, key: str = "") -> Any:
-    """To Go, null is the same as absent, and base64 may be wrapped."""
+    """Drop nulls, and white space in base64, as Go's decoder accepts both."""
     if isinstance(value, dict):
         return {name: _as_go_reads(item, name) for name, item in value.items() if item is not None}
     if isinstance(value, list):

@@ -38,7 +38,7 @@ async def read_list(
 
 
 async def current_version(client: Client, resource: Resource) -> str:
-    """The server's latest resourceVersion for a kind, for which etcd looks up a single key."""
+    """The server's latest resourceVersion for a kind. Selecting by name keeps the list cheap."""
     folder = f"{resource.path.removesuffix(resource.name)}namespaces/default"
     path = f"{folder}/{resource.name}" if resource.namespaced else resource.path
     nothing = resource._replace(path=path, selectors={"fieldSelector": "metadata.name=kproxy"})

@@ -17,7 +17,8 @@ class OutageLog:
 
     def __init__(self, server: str) -> None:
         self._server = server
-        self._causes: dict[str, set[str]] = {}  # by each resource, since it was last well
+        # The causes of each resource's failures since it last worked.
+        self._causes: dict[str, set[str]] = {}
         self._reported: set[str] = set()
 
     def failed(self, resource: str, error: ApiError, *, at_once: bool) -> None:
@@ -38,7 +39,7 @@ class OutageLog:
 
 
 def _cause(resource: str, error: ApiError) -> str:
-    """Faults with the same remedy have the same cause."""
+    """A key that is equal for errors with the same remedy, so that they are logged once."""
     if error.status == HTTPStatus.FORBIDDEN:
         return f"no right to {resource}"
     _, _, advice = str(error).rpartition(";")

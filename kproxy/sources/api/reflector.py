@@ -29,7 +29,7 @@ _END_ANNOTATION = "k8s.io/initial-events-end"
 _SHORTEST_WATCH = 0.5
 # After so many watches in a row have failed at one resourceVersion, that version is given up.
 _TRIES_AT_ONE_VERSION = 3
-# These refusals are about the client, so a list would get them too.
+# These statuses are about the client and not the resourceVersion, so a new list would not help.
 _ABOUT_THE_CLIENT = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS)
 
 
@@ -38,9 +38,10 @@ class Timing(NamedTuple):
 
     # How long the server is asked to keep a watch open, as in client-go.
     watch: tuple[int, int] = (300, 600)
-    # A quiet watch looks like one whose server has died behind a gateway. So a watch is given up
-    # after this long without an event, and the next is asked to last only this long: a live server
-    # proves itself by ending it. Bookmarks come each minute, so a kind that changes is never quiet.
+    # A quiet watch looks the same as one whose server has died behind a gateway. So a watch is
+    # closed after this long without an event, and the next one gets this as its timeout: a live
+    # server shows itself by ending it on time. Bookmarks come each minute, so a kind that changes
+    # is never quiet.
     quiet_watch: tuple[int, int] = (90, 110)
     # Over HTTP/1.1 nothing else finds a dead connection, so every watch is this short.
     http1_watch: tuple[int, int] = (45, 50)
@@ -84,7 +85,7 @@ class Reflector:
         # The resourceVersion of each object delivered, by "namespace/name": one string is half
         # the size of a Key.
         self._delivered: dict[str, str] = {}
-        # During a list, those that it has not yet shown to exist.
+        # During a list, the delivered objects that it has not yet included. Any left were deleted.
         self._unseen: set[str] = set()
         self._must_list = True
         self._listed = False
@@ -107,7 +108,7 @@ class Reflector:
         self._delivered = dict.fromkeys(self._delivered, "")
 
     def _up_to_date_at(self) -> float:
-        # On a connection that lives, a watch that is open and silent has nothing to tell.
+        # An open watch with no events is up to date for as long as its connection shows life.
         watching = self._watching and not self._must_list
         return max(self._last_contact, self._client.alive_at if watching else 0)
 
@@ -155,7 +156,7 @@ class Reflector:
         self._outages.failed(self.resource.name, error, at_once=True)
 
     async def _stream_list(self) -> None:
-        """List and go on watching in one request. If the server cannot, the list is still due."""
+        """List and then watch in one request. If the server cannot, `_must_list` stays set."""
         self._unseen = set(self._delivered)
         try:
             await self._watch(_STREAMING_LIST)
@@ -169,12 +170,13 @@ class Reflector:
         self._outages.recovered(self.resource.name)
 
     def _schedule_relist(self) -> None:
-        if self._must_list:  # not even a list can start from our version
+        # If a list has failed too, the server cannot serve anything from our version.
+        if self._must_list:
             self.forget_versions()
         self._must_list, self._failures = True, 0
 
     def _is_absent(self, error: ApiError) -> bool:
-        # A right that we have used is not gone for good: a starting server forbids everything.
+        # A 403 counts only before the first list, because a starting server forbids everything.
         forbidden = error.status == HTTPStatus.FORBIDDEN and self.version == CACHED
         return self.resource.optional and (forbidden or error.status == HTTPStatus.NOT_FOUND)
 
@@ -228,7 +230,7 @@ class Reflector:
         return not (was_cut and time.monotonic() - opened_at > self._timing.recovery)
 
     async def _read_events(self, answer: Answer, silence: float, may_be_quiet: bool) -> None:
-        def patience() -> float:
+        def event_timeout() -> float:
             return self._timing.streaming_pause if self._must_list else silence
 
         def stayed_open() -> None:
@@ -241,16 +243,16 @@ class Reflector:
         # After a fault, a watch that opens may only be about to fail again.
         self._watching, self._quiet = not self._retries.failing, True
         decoder = answer.format.watch_decoder(self.resource.kind)
-        answer.allow(patience())
+        answer.allow(event_timeout())
         try:
             with _after(self._timing.recovery, stayed_open):
                 async with aclosing(answer.pieces()) as pieces:
                     async for piece in pieces:
                         for event in decoder.feed(piece):
                             self._apply(event)
-                            answer.allow(patience())
+                            answer.allow(event_timeout())
         except MalformedResponse as error:
-            # Resuming would fetch the same event again.
+            # A new list is needed, as resuming the watch would fetch the same bad event again.
             malformed = errors.malformed_response(self._client.server, str(error))
             raise RelistNeeded(str(malformed)) from None
         except TimedOut:
@@ -309,7 +311,7 @@ class Reflector:
 
 @contextmanager
 def _after(seconds: float, callback: Callable[[], None]) -> Iterator[None]:
-    """Call back if the block is still running after so long."""
+    """Call `callback` if the block is still running after `seconds`."""
     timer = asyncio.get_running_loop().call_later(seconds, callback)
     try:
         yield

@@ -41,7 +41,7 @@ class Resource(NamedTuple):
 
 
 def resources(node_name: str, *, everything: bool) -> list[Resource]:
-    """The selectors are those of kube-proxy 1.36."""
+    """The resources to follow, with the selectors of kube-proxy 1.36 unless `everything` is set."""
     services = {} if everything else {"labelSelector": f"!{PROXY_NAME_LABEL}"}
     # Servers before 1.31 cannot select by clusterIP. The trackers skip headless Services too.
     with_ip = {} if everything else services | {"fieldSelector": "spec.clusterIP!=None"}

@@ -50,5 +50,5 @@ async def wait_for_restore(
 
 
 def _number(version: str) -> int:
-    """0 for a version that is not a number, as those cannot be compared."""
+    """A resourceVersion as a number, or 0 if it is none and so cannot be compared."""
     return int(version) if version.isdecimal() and len(version) < 40 else 0

@@ -34,7 +34,7 @@ class Tls(NamedTuple):
             with unnamed_file("client-certificate") as file:  # `ssl` loads keys only from files
                 file.write(self.certificate + b"\n" + self.key + b"\n")
                 file.seek(0)
-                # Without a password, OpenSSL would ask the terminal for an encrypted key's.
+                # The empty password keeps OpenSSL from prompting for that of an encrypted key.
                 context.load_cert_chain(f"/dev/fd/{file.fileno()}", password="")
         except ssl.SSLError:
             raise ApiError(
@@ -43,10 +43,11 @@ class Tls(NamedTuple):
             ) from None
 
     def bundles(self) -> list[bytes]:
-        """The bundles of authorities to verify a server with, one after another.
+        """The CA bundles to try, in order, when verifying a server.
 
-        Go tries every authority that has the issuer's name. OpenSSL tries only the first, unless
-        key identifiers tell them apart, so each namesake also gets a bundle of its own.
+        Go tries every CA that has the issuer's name. OpenSSL tries only the first, unless key
+        identifiers tell them apart. So each CA that shares its name with another also gets a bundle
+        of its own.
         """
         if not (self.verify and self.authority):
             return [b""]

@@ -18,9 +18,9 @@ import pycurl
 
 from kproxy.sources.api.tls import Tls
 
-# As in client-go. It includes DNS, where each name server that is down costs several seconds.
+# This is client-go's timeout. It includes DNS, where each dead name server costs several seconds.
 CONNECT_TIMEOUT = 30
-# When so much of a response waits to be read, the server is made to wait.
+# When this much of a response is unread, the transfer is paused.
 MAX_UNREAD = 2 << 20
 _MAX_REDIRECTS = 10
 # Closing a pool blocks until its DNS lookups end, and an abandoned one can run for this long.
@@ -87,7 +87,7 @@ class Response:
         return data
 
     def end(self, error: OSError | None) -> None:
-        """Nothing more will arrive. The error is raised once all that did has been read."""
+        """Mark the response as ended. `read` raises the error after the data that did arrive."""
         if not self._ended:
             self._ended, self._error = True, error
             self._changed.set()
@@ -100,7 +100,7 @@ class Response:
             raise self._error
 
     def _has_final_headers(self) -> bool:
-        """Those of a redirect, an interim response or a proxy's CONNECT (status 0) come first."""
+        """Whether the final headers are in, not those of a redirect, a 1xx or a proxy's CONNECT."""
         redirect = self.status // 100 == 3 and self.headers.get("location")
         return self._headers_ended and self.status >= HTTPStatus.OK and not redirect
 
@@ -153,7 +153,7 @@ class Transport:
 
     @asynccontextmanager
     async def send(self, request: Request, seconds: float) -> AsyncIterator[Response]:
-        """Give the response once its headers are there, which may take so many seconds."""
+        """Send a request, and yield the response once its headers arrive, within `seconds`."""
         if request.tls != self._tls:
             self._tls, self._bundles, self._current = request.tls, request.tls.bundles(), None
         bundles = self._bundles
@@ -252,7 +252,7 @@ def _handle(request: Request, bundle: bytes) -> pycurl.Curl:
         options[pycurl.POSTFIELDS] = request.body
     if os.environ.get("DISABLE_HTTP2"):  # as in client-go
         options[pycurl.HTTP_VERSION] = pycurl.CURL_HTTP_VERSION_1_1
-    # Empty values keep libcurl from reading the proxy variables, by rules that are not Go's.
+    # Empty values keep libcurl from reading the proxy variables, as its rules differ from Go's.
     options |= {pycurl.PROXY: "", pycurl.NOPROXY: ""}
     if request.proxy:
         proxy = urlsplit(request.proxy)
@@ -291,7 +291,7 @@ def _os_error(curl: pycurl.Curl, error: BaseException) -> OSError:
             return TimeoutError()
         case pycurl.E_PEER_FAILED_VERIFICATION:
             return ssl.SSLCertVerificationError(code, message)
-        case pycurl.E_SSL_CONNECT_ERROR if "signature failure" in message:  # a namesake signed it
+        case pycurl.E_SSL_CONNECT_ERROR if "signature failure" in message:  # wrong CA of that name
             return ssl.SSLCertVerificationError(code, message)
         case pycurl.E_SSL_CONNECT_ERROR:
             return ssl.SSLError(code, message)

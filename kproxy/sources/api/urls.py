@@ -17,7 +17,7 @@ class ServerUrl(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Raises ValueError."""
+        """Parse an http or https URL, or raise `ValueError`."""
         url = urlsplit(text)
         if url.scheme not in _DEFAULT_PORTS or url.port == 0:
             raise ValueError(text)
@@ -39,7 +39,7 @@ class ServerUrl(NamedTuple):
 
 
 def ascii_host(host: str) -> str:
-    """Raises ValueError unless this is a host's name or address."""
+    """A host's name or address in ASCII. It raises `ValueError` for anything else."""
     host = host if host.isascii() else host.encode("idna").decode()
     if not re.fullmatch(r"[\w.:%-]+", host):
         raise ValueError(f"{host!r} is not a host")

@@ -36,12 +36,13 @@ _TABLE = re.compile("NAME(SPACE)?  ")
 
 
 class _Header(Struct, rename="camel", gc=False):
-    """What tells an object's kind. A list's items stay JSON, to be decoded one at a time."""
+    """The fields that identify a document. A list's items stay JSON, to be decoded one by one."""
 
     kind: Any = None
     api_version: Any = None
     items: Raw = Raw(b"null")
-    # With no kind: an event of `kubectl get --output-watch-events`, or helm's release.
+    # A document with no kind may be an event of `kubectl get --output-watch-events`, which has the
+    # first two of these, or a Helm release, which has the third.
     type: Any = None
     object: Raw = Raw(b"null")
     manifest: Any = None
@@ -58,7 +59,7 @@ class Contents(NamedTuple):
 
 
 def decode(data: bytes, origin: str, namespace: str = "default") -> Contents:
-    """`namespace` is for the objects that name none."""
+    """Decode one file. Objects that name no namespace are put in `namespace`."""
     reader = _Reader(namespace)
     reader.read_file(data, origin)
     # Helm releases' manifests are read afterwards, so that one cannot nest another without end.
@@ -130,7 +131,7 @@ class _Reader:
 
 
 def _is_list(name: str) -> bool:
-    """A custom resource such as an AllowList is none."""
+    """Whether a kind is a list of objects. A custom resource such as AllowList is not."""
     of = name.removesuffix("List")
     # kustomize's functions pass on a ResourceList.
     return of != name and (of.lower() in ("", "resource", *_KINDS) or of in workloads.KINDS)
@@ -143,7 +144,8 @@ def _kind(name: str, api_version: str) -> _Kind | None:
     if kind is None:
         return None
     if group not in ("", _GROUPS[kind]):
-        # Only a custom resource can be a namesake, and its group is a domain.
+        # Only a custom resource can share a built-in kind's name, and its group has a dot. Any
+        # other group is a mistake.
         if name == kind.kind and ("." not in group or nearest(group[:100], (_GROUPS[kind],))):
             right = f"{_GROUPS[kind]}/v1".lstrip("/")
             raise FieldError(("apiVersion",), f"write {right}, not {api_version!r:.80}")

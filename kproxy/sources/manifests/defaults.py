@@ -19,7 +19,7 @@ _Object = TypeVar("_Object", bound=NamedObject)
 
 
 def with_defaults(obj: _Object, namespace: str) -> _Object:
-    """Go cannot tell empty text from an absent field, so both get the default."""
+    """Apply the API server's defaults. As in Go, empty text counts as an absent field."""
     cluster_wide = isinstance(obj, Node | ServiceCIDR)
     namespace = "" if cluster_wide else obj.metadata.namespace or namespace
     changes: dict[str, object] = {"metadata": replace(obj.metadata, namespace=namespace)}

@@ -38,7 +38,7 @@ def kustomizations(path: Path) -> list[Path]:
 def version(path: Path) -> Version:
     status = None if path == STDIN else path.stat()
     if status is None or not stat.S_ISREG(status.st_mode):
-        # A pipe can be read only once.
+        # A pipe can be read only once, so its version never changes.
         return ()
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

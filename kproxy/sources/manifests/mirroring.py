@@ -18,7 +18,7 @@ from kproxy.core.objects import (
     SliceEndpoint,
 )
 
-# No real slice can have this in its name.
+# This marks the name of a mirrored slice. No real slice can have it in its name.
 _MIRROR_MARK = "%"
 
 

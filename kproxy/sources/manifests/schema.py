@@ -25,19 +25,22 @@ _TYPE_NAMES |= {bool: "true or false", float: "a fraction", type(None): "null"}
 
 
 def checker(kind: type) -> _Check:
-    """A function that raises `FieldError`, or drops null fields, which to Go are absent."""
+    """Build a function that checks a manifest and raises `FieldError` for a wrong field.
+
+    The function also removes null fields, which to Go are absent.
+    """
     return _check_for(inspect.type_info(kind))
 
 
 @lru_cache(maxsize=1024)
 def nearest(name: str, known: tuple[str, ...]) -> str:
-    """The lower-case name that was meant, if any. Without this, a typo would be skipped."""
+    """The known lower-case name that `name` is probably a misspelling of, or empty text."""
     plain = unicodedata.normalize("NFKC", name).strip().lower()
     return "".join(difflib.get_close_matches(plain, known, n=1, cutoff=_ALIKE))
 
 
 def _check_for(shape: inspect.Type) -> _Check:
-    """Build the check once, because a dump of a large cluster has millions of fields."""
+    """Build the check for one type. It is built ahead, as a large dump has millions of fields."""
     shapes = shape.types if isinstance(shape, inspect.UnionType) else (shape,)
     match shapes[0]:
         case inspect.StructType(fields=fields):

@@ -64,7 +64,7 @@ def read_manifests(paths: Sequence[Path]) -> list[ApiObject]:
 
 
 def read_with_workloads(paths: Sequence[Path], namespace: str) -> Manifests:
-    """`namespace` is for the objects that name none."""
+    """Read files and folders once. Objects that name no namespace are put in `namespace`."""
     found = [file for path in paths for file in files.scan(path)]
     if chart := next((file.parent for file in found if file.name == "Chart.yaml"), None):
         raise KproxyError(f"{chart} is a Helm chart; give the output of `helm template` instead")
@@ -98,7 +98,10 @@ class _Watcher:
         self.scan_seconds = 0.0
 
     def poll(self) -> dict[tuple[Kind, Key], ApiObject | None] | None:
-        """What changed. None until every file has been read, as a partial list removes rules."""
+        """The objects that changed, with None for a deleted one.
+
+        The result is None until every file has been read, as a partial list would remove rules.
+        """
         before, now = self._versions(), self._rescan()
         # A file that changed since the last poll may still be being written or replaced.
         settled = [f for f, version in now.items() if before.get(f) == version]

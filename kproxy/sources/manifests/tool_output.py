@@ -20,7 +20,7 @@ _HEAD = 1 << 14
 
 
 def manifests_only(text: str) -> str:
-    # With a line break in front of every line, the searches skip ahead quickly.
+    # The patterns start with a line break, which is faster to search for than `^`.
     head = f"\n{text[:_HEAD]}"
     if not any(each.search(head) or each.search(text) for each in (_MESSAGE, _RELEASE, _POD_LOG)):
         return text  # which may be large

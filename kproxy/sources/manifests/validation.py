@@ -1,6 +1,6 @@
-"""Refuses values that no API server has ever stored.
+"""Refuses values that no version of the API server would store.
 
-What older releases let through, such as leading zeros or an address of the other family, passes.
+Values that older releases accepted, such as leading zeros or an address of the other family, pass.
 """
 
 import re

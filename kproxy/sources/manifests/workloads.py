@@ -18,12 +18,15 @@ _TEMPLATES: dict[str, tuple[str, ...]] = {
     ),
 }
 KINDS = _TEMPLATES.keys()
-# Controllers add these labels, so no template has them. A pod's name stands for its StatefulSet's.
+# Controllers add these labels, so no template has them. A selector for a pod's name is matched
+# against the name of its StatefulSet.
 _POD_NAME = "statefulset.kubernetes.io/pod-name"
 _ADDED_LABELS = ("apps.kubernetes.io/pod-index", "pod-template-hash", "rollouts-pod-template-hash")
 
 
 class Workload(NamedTuple):
+    """A Pod, or an object with a pod template, reduced to what a Service selects and targets."""
+
     kind: str
     key: Key
     labels: Mapping[str, str]
@@ -42,7 +45,7 @@ class Workload(NamedTuple):
 
 
 def decode(kind: str, manifest: Any, namespace: str) -> Workload | None:
-    """None if it has no pod. The rest is the API server's to validate, so nothing is refused."""
+    """Read a workload, or return None if it has no pod. Invalid fields are ignored."""
     pod = _at(manifest, dict, *_TEMPLATES[kind])
     # Helm's hooks and tests often have the application's labels, but do not stay to serve.
     if not pod or "helm.sh/hook" in _at(manifest, dict, "metadata", "annotations"):
@@ -67,7 +70,7 @@ def decode(kind: str, manifest: Any, namespace: str) -> Workload | None:
 
 
 class Workloads:
-    """A set of workloads, and which of them a Service selects. Of namesakes, the later wins."""
+    """A set of workloads, indexed by label. Of two with one kind and name, the later wins."""
 
     def __init__(self, workloads: Iterable[Workload] = ()) -> None:
         self._all = {(each.kind, each.key): each for each in workloads}

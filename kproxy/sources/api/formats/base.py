@@ -1,4 +1,4 @@
-"""What the decoders of every format give."""
+"""The types that the JSON and protobuf decoders share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -55,7 +55,7 @@ class Status(Struct):
 
 
 class ListDecoder(Protocol):
-    """Decodes a list piece by piece, because the server's cache does not page."""
+    """Decodes a list piece by piece, because the server's cache sends it in one large response."""
 
     resource_version: str
 

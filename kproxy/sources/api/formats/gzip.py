@@ -9,7 +9,7 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 
 class Decompressor:
-    """Takes any number of gzip members, as a compressed watch has several."""
+    """A gzip decompressor that accepts many members in a row, as a compressed watch has."""
 
     def __init__(self, piece_size: int) -> None:
         self._piece_size = piece_size

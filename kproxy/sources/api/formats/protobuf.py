@@ -31,14 +31,17 @@ _NOT_A_LIST = "an answer that is not a whole list"
 
 
 class ListDecoder:
-    """Walks the two outer messages by hand, as the library parses only whole ones."""
+    """Decodes a list piece by piece.
+
+    It parses the `Unknown` and the list by hand, as the library parses only whole messages.
+    """
 
     def __init__(self, kind: Kind) -> None:
         self.resource_version = ""
         self._kind = kind
         self._pending = bytearray()
         self._past_magic = False
-        # The length at which `_pending` is worth another look.
+        # Parsing goes on once `_pending` has this many bytes.
         self._needed = len(_MAGIC)
         # The bytes of the list that are still to come; None before it begins.
         self._remaining: int | None = None
@@ -87,7 +90,8 @@ def _field(data: bytes, at: int) -> tuple[int, int, int] | None:
             at += 1
             byte = data[at]
             length |= (byte & 0x7F) << shift
-            if tag & 0x87 != _LENGTH_DELIMITED or shift > 63:  # a tag's top bit is for over 15
+            # A tag's top bit means a field number over 15, which neither message has.
+            if tag & 0x87 != _LENGTH_DELIMITED or shift > 63:
                 raise MalformedResponse(_NOT_A_LIST)
             if byte < 0x80:
                 return tag >> 3, at + 1, at + 1 + length

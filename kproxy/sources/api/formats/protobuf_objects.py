@@ -1,4 +1,4 @@
-"""Makes of protobuf messages the same objects that their JSON gives.
+"""Converts protobuf messages to the same objects that decoding their JSON gives.
 
 Go writes an empty string or a zero where its JSON leaves the field out, so those stand for the
 default. Only a field that is a pointer in Go can be absent.
@@ -18,14 +18,15 @@ from kproxy.core.objects import ApiObject, Kind
 from kproxy.sources.api.formats.base import Metadata, Undecodable
 from kproxy.sources.api.formats.protobuf_schema import parse
 
-# For parts that are small, immutable and the same in many objects.
+# This caches the decoding of parts that are small, immutable and the same in many objects.
 _shared = lru_cache(maxsize=256)
 
 
 def decode(kind: Kind, data: bytes) -> ApiObject | Undecodable:
     try:
         return _DECODERS[kind](parse(kind.kind, data))
-    except (DecodeError, ValueError, OverflowError, OSError) as error:  # the last three for a time
+    except (DecodeError, ValueError, OverflowError, OSError) as error:
+        # All but the first of these errors come from a timestamp that is out of range.
         return Undecodable(_name(data), str(error))
 
 
