@@ -1,1 +1,1 @@
-"""Benchmarks beside the real kube-proxy. docs/performance.md defines the figures."""
+"""Benchmarks beside the real kube-proxy. README.md here defines the figures."""

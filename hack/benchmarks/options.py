@@ -36,7 +36,7 @@ class Options:
 def parse(arguments: Sequence[str] | None = None) -> Options:
     parser = argparse.ArgumentParser(
         prog="python -m hack.benchmarks",
-        description="Measures kproxy beside kube-proxy. See docs/performance.md.",
+        description="Measures kproxy beside kube-proxy. See hack/benchmarks/README.md.",
     )
 
     def add(flag: str, metavar: str, help: str, **more: Any) -> None:

@@ -10,7 +10,7 @@ SERVICE = 100
 PASSED_GATE = 102
 # Set in iptables' mangle table. Without it, a firewall's reload has wiped the gate as well.
 IPTABLES_LOADED = 103
-# Set at kube-proxy's place in iptables' POSTROUTING, on a connection that is to be masqueraded.
+# Set at kube-proxy's place in iptables' POSTROUTING. Only then does nftables masquerade.
 MASQUERADE = 104
 
 

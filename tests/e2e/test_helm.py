@@ -1,4 +1,4 @@
-"""The steps of docs/distributions.md with real helm: beside kube-proxy, in its place, and back.
+"""The steps of docs/install.md with real helm: beside kube-proxy, in its place, and back.
 
 The worker keeps kubelet's kubeconfig where k3s does. The tests are steps, and run in this order.
 """

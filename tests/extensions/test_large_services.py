@@ -123,4 +123,4 @@ def test_a_guard_past_the_limit_closes_only_its_own_address(network, setup, tmp_
         proxy.wait_ready()
         assert "of its load balancer IPs admit nobody" in process.output()
         seen = [outcome(network.echo, pod, ip) for ip in ("10.96.0.1", ips[0], ips[-1])]
-        assert seen == ["a1", "a1" if setup.mode == "nftables" else DROPPED, DROPPED]
+        assert seen == ["a1", "a1" if proxy.setup.mode == "nftables" else DROPPED, DROPPED]

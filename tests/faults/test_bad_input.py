@@ -90,7 +90,7 @@ def test_a_table_that_our_nft_cannot_parse_does_not_stop_a_start(network, setup,
         proxy.wait_ready()
         serve("b1")
         wait.eventually(lambda: outcome(network.echo, network["pod"], "10.96.0.1"), "b1")
-        assert TableLink(kernel, Family.IPV4, "later").sets() == ["s"]
+        assert list(TableLink(kernel, Family.IPV4, "later").sets()) == ["s"]
     finally:
         proxy.process.kill()
         kernel.close()

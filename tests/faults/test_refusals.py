@@ -8,7 +8,7 @@ from hack.testbed.web import get
 from hack.testbed.workload import Workload
 from tests.faults import saboteur
 from tests.faults.manifests import manifest_proxy, outcome, web_manifests, write_manifests
-from tests.faults.support import RATE, failed_syncs, in_one_setup, nothing_lost, sabotaged
+from tests.faults.support import RATE, failed_syncs, nothing_lost, sabotaged
 
 FULL_SYNCS = "kubeproxy_sync_full_proxy_rules_duration_seconds_count"
 
@@ -88,7 +88,7 @@ def test_a_start_with_many_refused_services_takes_two_syncs(network, setup, tmp_
     def served():
         return {outcome(network.echo, network["pod"], f"10.96.0.{n}") for n in range(1, 81)}
 
-    with sabotaged(proxy, saboteur.garble, switch, timeout_text(setup)):
+    with sabotaged(proxy, saboteur.garble, switch, timeout_text(proxy.setup)):
         proxy.wait_ready()
         assert served() == {"a1"}
         assert proxy.metric("kproxy_services_set_aside") == 40
@@ -114,7 +114,7 @@ def test_a_service_is_set_aside_even_if_the_kernel_does_not_name_it(cluster):
         assert (proxy.metric("kproxy_services_set_aside"), proxy.health().status) == (1, 200)
 
 
-@in_one_setup
+@pytest.mark.setups("nftables")  # With the mode unset, kproxy would choose iptables.
 def test_a_family_that_the_kernel_lacks_costs_a_service_only_that_family(cluster):
     proxy = cluster.proxy
     # A sync is confirmed with packets of both families.

@@ -200,7 +200,8 @@ class Transport:
     @asynccontextmanager
     async def _transfer(self, request: Request, bundle: bytes) -> AsyncIterator[Response]:
         def finished(transfer: asyncio.Future[pycurl.Curl]) -> None:
-            if not transfer.cancelled():
+            # A callback that is already scheduled still runs after the handle has been closed.
+            if response in self._responses and not transfer.cancelled():
                 error = transfer.exception()
                 response.end(_os_error(curl, error) if error else None)
 
@@ -215,7 +216,6 @@ class Transport:
             yield response
         finally:
             del self._responses[response]
-            transfer.remove_done_callback(finished)
             if not transfer.done():
                 pool.remove_handle(curl)
             elif not transfer.cancelled():
