@@ -32,6 +32,8 @@ def test_the_stream_counts_what_a_node_without_rules_loses(cluster):
     with Workload(cluster).stream(RATE) as stream:
         cluster.proxy.process.stop()
         cluster.proxy.run("nft", "flush ruleset")
+        # An earlier test's legacy nat table would go on translating the open flows.
+        cluster.proxy.run("conntrack", "-F")
         kinds = {(protocol, held) for protocol in ("TCP", "UDP") for held in (True, False)}
         wait.eventually(lambda: {(f.target.protocol, f.held) for f in list(stream.lost)}, kinds)
 
