@@ -5,8 +5,8 @@ import pytest
 from hack.testbed import neighbours, releases, rules, wait
 from hack.testbed.network import Family
 from hack.testbed.workload import Workload
-from kproxy.backends.iptables import layout as iptables
 from kproxy.backends.nftables import layout as nftables
+from kproxy.netfilter.iptables import ownership as iptables
 from tests.faults.support import FLAGS, RATE, logged, nothing_lost, running_under
 
 PODS = ("a1", "a2", "a3", "b1", "b2")
@@ -69,8 +69,8 @@ def test_an_upgrade_and_the_way_back_lose_nothing(cluster, release, mode_flags):
             assert "ERROR" not in proxy.process.output()
             with running_under(proxy, wrapper, *flags) as earlier:
                 proxy.wait_ready()
-                # That release takes the shared chains for kube-proxy's, and removes them.
-                logged(earlier, "kube-proxy's IPv6 iptables chains")
+                # That release takes the shared chains or the gate for kube-proxy's, and removes them.
+                logged(earlier, "kube-proxy's IPv6 ")
 
 
 @pytest.mark.only_in_mode("iptables")
