@@ -206,10 +206,12 @@ def _masquerading(node: NodePlan) -> Chains:
     mark = f"{node.masquerade_mark:#x}"
     # nftables does the masquerading, because nft 1.1.3 cannot load its own listing of ip6tables'
     # MASQUERADE, and a saved firewall would then be lost.
-    # The label does not depend on the mark, as the table changes to a new mark before these rules.
-    passing = (labels.set_in_iptables(labels.MASQUERADE), f"-m mark --mark {mark}/{mark} -j ACCEPT")
-    chains = {ownership.MARK_MASQ: skeleton.marking(node), _POSTROUTING: passing}
-    return shared_chains.with_jumps(chains, {shared_chains.POSTROUTING: _jump(_POSTROUTING)})
+    chains = {ownership.MARK_MASQ: skeleton.marking(node), _POSTROUTING: ("-j ACCEPT",)}
+    # The label is set whatever the mark, as the table changes to a new mark before these rules do.
+    # The jump must test the mark: after a rollback, layout 2 masquerades all that it lets in.
+    label = labels.set_in_iptables(labels.MASQUERADE)
+    if_marked = f"{label} -m mark --mark {mark}/{mark} {_jump(_POSTROUTING)}"
+    return shared_chains.with_jumps(chains, {shared_chains.POSTROUTING: if_marked})
 
 
 def _accepting(node: NodePlan, health_ports: Collection[int]) -> Chains:
