@@ -7,10 +7,18 @@ the kernel is comparing text.
 from collections.abc import Collection, Iterator, Mapping
 from itertools import combinations
 
+from kproxy.backends import labels
 from kproxy.backends.iptables import layout
 from kproxy.backends.iptables.layout import Host, Tables, Tree, masked, within
 from kproxy.core.net import LOOPBACK, Cidr, Family
-from kproxy.core.plan import Client, ClientMatch, LocalSource, NodePlan, PodInterface
+from kproxy.core.plan import (
+    TRANSLATED_LABEL,
+    Client,
+    ClientMatch,
+    LocalSource,
+    NodePlan,
+    PodInterface,
+)
 from kproxy.netfilter.iptables import ownership, shared_chains
 from kproxy.netfilter.iptables.ownership import HOOK_COMMENT
 from kproxy.netfilter.iptables.saved import Chains, Rules
@@ -30,7 +38,6 @@ _MARK = "KPROXY-MARK"
 MASQUERADE = "-j MASQUERADE --random-fully"
 # A connection that something else translated, kube-proxy say, is never ours to refuse.
 _REFUSE = f"-m conntrack ! --ctstate DNAT {HOOK_COMMENT} -j KPROXY-REFUSE"
-_IF_HAIRPIN = "-m conntrack --ctstate DNAT -g KPROXY-HAIRPIN"
 _INVALID_RESET = (
     "-p tcp -m tcp --tcp-flags FIN,SYN,RST,PSH,ACK,URG RST "
     f"-m conntrack --ctstate INVALID -j {INVALID}"
@@ -109,7 +116,7 @@ def masquerading(node: NodePlan, host: Host) -> Chains:
         "KPROXY-MASQUERADE": (f"-j {LOCALHOST}", f"-j MARK --set-xmark 0x0/{mark}", MASQUERADE),
         "KPROXY-POSTROUTING": (
             f"-m mark --mark {mark}/{mark} -g KPROXY-MASQUERADE",
-            _IF_HAIRPIN,
+            _if_hairpin(node),
         ),
         _MARK: marking(node),
         ownership.MARK_MASQ: marking(node),
@@ -165,7 +172,7 @@ def _filter(node: NodePlan, host: Host) -> Chains:
             "-m addrtype --dst-type LOCAL -g KPROXY-REFUSE-LOCAL",
             *(f"{within('-d', cidr)}-g {layout.CLUSTER_IPS.root}" for cidr in node.service_cidrs),
         ),
-        "KPROXY-FORWARD": (*invalid, f"-j {ACCEPT}", _IF_HAIRPIN),
+        "KPROXY-FORWARD": (*invalid, f"-j {ACCEPT}", _if_hairpin(node)),
         # route_localnet outlives kproxy and the settings that asked for it, and so does its guard.
         "KPROXY-INPUT": (*([f"{guard} -j DROP"] if node.family is Family.IPV4 else ()), *invalid),
         "KPROXY-OUTPUT": invalid,
@@ -177,6 +184,12 @@ def _node_port_addresses(node: NodePlan, tree: Tree) -> Rules:
     enter = f"-g {tree.root}"
     loopback = f"-d {LOOPBACK[node.family]} {enter if node.localhost_node_ports else '-j RETURN'}"
     return loopback, *([within("-d", cidr) + enter for cidr in node.node_port_ranges] or [enter])
+
+
+def _if_hairpin(node: NodePlan) -> str:
+    """The label tells our DNAT from another program's, whose hairpins are its own concern."""
+    ours = f"{labels.match_in_iptables(TRANSLATED_LABEL)} " * node.capabilities.labels
+    return f"-m conntrack --ctstate DNAT {ours}-g KPROXY-HAIRPIN"
 
 
 def _return_unless_hairpin(family: Family) -> Iterator[str]:
