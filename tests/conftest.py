@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(config, items):
         # One worker takes all tests that share a cluster, so each is built once.
         if _setup(item):
             item.add_marker(pytest.mark.xdist_group(f"{_setup(item)}-{_is_fault(item)}"))
-        if _repeats_the_other_flavour(item) or _repeats_a_handover(item):
+        if _repeats_the_other_flavour(item) or _repeats_a_fault(item):
             item.add_marker(pytest.mark.long)
     if config.option.implementation is Implementation.KUBE_PROXY:
         for item in items:
@@ -85,10 +85,13 @@ def _repeats_the_other_flavour(item):
     return all(mark.args[0] == "iptables" for mark in item.iter_markers("only_in_mode"))
 
 
-def _repeats_a_handover(item):
-    """Takeovers and upgrades start many proxies, so `make test` takes them with the mode unset."""
-    has_mode_flags = _is_fault(item) and "mode_flags" in item.fixturenames
-    return has_mode_flags and not item.callspec.params["mode_flags"]
+def _repeats_a_fault(item):
+    """Faults start many proxies, so `make test` takes them only with the mode unset."""
+    if not (_is_fault(item) and _setup(item)):
+        return False
+    if "mode_flags" in item.fixturenames:
+        return not item.callspec.params["mode_flags"]
+    return _setup(item) is not UNSET
 
 
 def _is_fault(item):

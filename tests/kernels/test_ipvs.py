@@ -74,12 +74,13 @@ def remains(proxy):
     routes = (
         proxy.run("ip", f, "route", "show", "table", "all", "proto", "107") for f in ("-4", "-6")
     )
+    ours = set(re.findall(r"-A (KUBE-\S+) .*-j KPROXY-", saved))
     found = {
         "interface": "kube-ipvs0" in proxy.run("ip", "link"),
         "routes": "".join(routes),
         "ipsets": "KUBE-" in proxy.run("ipset", "list", "-name"),
         # Those two are also kubelet's and other programs'.
-        "chains": re.search(":KUBE-(?!MARK-MASQ|FIREWALL)", saved),
+        "chains": set(re.findall(r":(KUBE-(?!MARK-MASQ|FIREWALL)\S+)", saved)) - ours,
     }
     return {name for name, present in found.items() if present}
 

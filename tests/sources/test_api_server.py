@@ -262,7 +262,7 @@ async def test_the_current_version_of_each_kind_follows_etcd(control_plane, conn
 @asynchronous
 async def test_watches_that_start_together_on_a_new_connection_all_flow(connection):
     async def watch(client, all_open):
-        async with client.watch("/api/v1/services", {}) as answer:
+        async with client.watch("/api/v1/services", {"resourceVersion": "0"}) as answer:
             assert await answer.read(1)
             await all_open.wait()
 
