@@ -6,8 +6,8 @@ from typing import NamedTuple
 import msgspec
 
 from kproxy.core.cluster import ClusterTracker, first_batch
-from kproxy.core.ejection import EndpointHealth, Silence
-from kproxy.core.net import Cidr, Family, parse_ip
+from kproxy.core.endpoint_health import Cause, Failure, ServiceHealth, Severity
+from kproxy.core.net import Address, Cidr, Family, Protocol, parse_ip
 from kproxy.core.objects import EndpointSlice, Key, Kind, Node, Service, ServiceCIDR
 from kproxy.core.plan import Algorithm
 from kproxy.core.planner import Planner
@@ -135,8 +135,16 @@ def random_slice(rng, family):
 
 def random_health(rng, family):
     ips = [parse_ip(ip(family, 244, host)) for host in rng.sample(range(1, 7), 6)]
-    silent = {address: Silence(rng.randrange(2), "") for address in ips[: rng.randrange(4)]}
-    return EndpointHealth(silent, frozenset(ips[3:]))
+    failures = tuple(
+        Failure(protocol, Address(each, port), 0, Cause.REFUSED, severity)
+        for each in ips[: rng.randrange(4)]
+        for severity in [rng.choice([*Severity, Severity.CONFIRMED])]
+        for protocol in (Protocol.TCP, Protocol.UDP)
+        for port in (0, 8080, 8081)
+    )
+    answering = frozenset(Address(each, port) for each in ips[3:] for port in (0, 8080, 8081))
+    keys = (Key("ns", name) for name in SERVICES if rng.random() < 0.8)
+    return {key: ServiceHealth(key, family, failures, answering) for key in keys}
 
 
 def random_event(rng, family):
@@ -180,7 +188,9 @@ class History:
                 self._tracker.update(event)
         if self.rng.random() < 0.2:
             self._tracker.health = random_health(self.rng, self.family)
-            self.config = msgspec.structs.replace(self.config, health=self._tracker.health)
+            self.config = msgspec.structs.replace(
+                self.config, health=tuple(self._tracker.health.values())
+            )
         return self._tracker.drain()
 
     def fresh_start(self, **planner):

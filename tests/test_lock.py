@@ -19,7 +19,7 @@ def test_the_lock_has_one_holder_at_a_time():
 
 
 def test_without_nflog_a_running_daemon_holds_it(monkeypatch):
-    monkeypatch.setattr(lock, "_NFLOG_CONFIG", 0xFF << 8)  # a subsystem that no kernel has
+    monkeypatch.setattr(lock.nflog, "_CONFIG", 0xFF << 8)  # a subsystem that no kernel has
     lock.try_lock().close()
     monkeypatch.setattr(lock.introspection, "running_daemon", lambda: object())
     assert lock.try_lock() is None

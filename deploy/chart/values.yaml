@@ -43,8 +43,8 @@ sysctls:
 flags:
   # Export traffic metrics for each Service.
   serviceMetrics: false
-  # "eject" routes around endpoints that are ready but do not answer; "observe" only reports them.
-  endpointHealth: "off"
+  # What to do about endpoints that are ready but fail: "off", "observe", "retry" or "eject".
+  endpointHealth: retry
 # More arguments for the daemon, after all others.
 extraArgs: []
 # More environment variables for the daemon, such as `{name: HTTPS_PROXY, value: …}`.

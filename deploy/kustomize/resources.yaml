@@ -134,7 +134,7 @@ spec:
           args:
             - --config=/var/lib/kproxy/config.conf
             - --hostname-override=$(NODE_NAME)
-            - "--endpoint-health=off"
+            - "--endpoint-health=retry"
             - "--service-metrics=false"
           env:
             - name: NODE_NAME

@@ -55,8 +55,8 @@ class Demo:
         self._save()
         self._show("outside", node_port, {"a1"})
 
-        print("5. b1 stops answering but stays ready. Its connections complete elsewhere.")
-        self._network["b1"].drop_packets()
+        print("5. b1 crashes, and stays ready. It refuses connections, and no client notices.")
+        self._network["b1"].refuse_connections()
         self._print("pod", cluster_ip, self._connect("pod", cluster_ip, patience=wait.DEADLINE))
 
     def _save(self) -> None:
@@ -98,7 +98,7 @@ def main() -> None:
             for node in network.nodes
         ]
         for proxy in proxies:
-            proxy.start("--endpoint-health=eject")
+            proxy.start()
             stack.callback(proxy.process.stop)
         for proxy in proxies:
             proxy.wait_ready()

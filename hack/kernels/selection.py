@@ -59,6 +59,9 @@ USUAL = (
     "^tests/kernels/(?!test_fresh_boot|test_sctp)",
     "^tests/netfilter/test_conntrack(?!.*damaged_entries)",
     *(scenario + _BOTH_MODES for scenario in _SCENARIOS),
+    # Retries lean on the client's TCP, and on when conntrack forgets a connection.
+    r"test_(a_client_pays_once|if_all_refuse|an_error_that_no_retry|a_resolvers_retry).*\[unset",
+    r"test_only_those_that_both_the_api_.*\[unset",
     # The order of NAT, and what conntrack calls invalid, have changed between kernels.
     r"test_neighbours.*\[unset-.*iptables-nft",
     "test_a_service_comes_before_another_tables_nat_",
@@ -68,7 +71,7 @@ USUAL = (
 ALL = (
     "^tests/(kernels|packets|host|netfilter|kube_proxy|backends)/"
     "(?!test_real_neighbours|test_other_nft_versions)",
-    "^tests/faults/test_(coexistence|restarts|takeover|tampering)",
+    "^tests/faults/test_(coexistence|restarts|takeover|tampering|retries|ejection|dead_connections)",
 )
 
 SELECTIONS = {"short": SHORT, "usual": USUAL, "all": ALL}

@@ -31,7 +31,7 @@ class Surge(NamedTuple):
 class Report:
     def __init__(self) -> None:
         self.seconds = 0.0
-        self.made = self.changes = self.not_live = self.ejections = 0
+        self.made = self.changes = self.not_live = self.ejections = self.moved = 0
         self.lost: list[Failure] = []
         self.excused: list[Failure] = []
         self.faults: Counter[str] = Counter()
@@ -53,6 +53,8 @@ class Report:
         problems += [f"the rules differed:\n{text}" for text in self.differences if text]
         if self.ejections:
             problems.append(f"healthy endpoints were ejected {self.ejections} times")
+        if self.moved:
+            problems.append(f"a ClientIP client moved {self.moved} times")
         if self.not_live:
             problems.append(f"/livez failed {self.not_live} times")
         first, last = self.usage[0], self.usage[-1]
@@ -72,6 +74,7 @@ class Report:
             "new connections": f"{self.made:,} ({self.made / self.seconds:,.0f} a second)",
             "lost": _count(self.lost),
             "failed while rules were damaged": _count(self.excused),
+            "ClientIP moves, ejections": f"{self.moved}, {self.ejections}",
             "changes": f"{self.changes:,}",
             "faults": ", ".join(f"{name} {n}" for name, n in sorted(self.faults.items())),
             "checks of the kernel": f"{len(self.differences)}, "

@@ -14,6 +14,7 @@ from hack.soak import faults, surges
 from hack.soak.crowd import Crowd
 from hack.soak.faults import Fault, Scene
 from hack.soak.footprint import Footprint
+from hack.soak.policies import denied_client
 from hack.soak.report import Report, Surge, Usage, say
 from hack.testbed import rules, wait
 from hack.testbed.background import Background
@@ -38,7 +39,7 @@ class Options(NamedTuple):
     rate: float = 1200
     churn: float = 20
     services: int = 20
-    endpoint_health: str = "off"
+    endpoint_health: str = "retry"
     turnover: int = 15_000
     backlog: int = 5_000
     flows: int = 200_000
@@ -50,7 +51,11 @@ def soak(control_plane: ControlPlane, options: Options, folder: Path) -> Report:
     flags = (*faults.FLAGS, f"--endpoint-health={options.endpoint_health}")
     with Cluster(control_plane, Implementation.KPROXY, options.setup, folder, flags) as cluster:
         workload = Workload(cluster, options.seed, options.services)
-        with workload.stream(options.rate) as stream, workload.churn(options.churn) as churn:
+        with (
+            workload.stream(options.rate) as stream,
+            denied_client(cluster, stream, report) as denied,
+            workload.churn(options.churn) as churn,
+        ):
             probes = Background(lambda: _probe(cluster.proxy, report), _HEALTH_PROBES_PER_SECOND)
             scene = Scene(cluster, workload, stream, churn, probes, chance, report)
             _gather_threads()
@@ -60,7 +65,7 @@ def soak(control_plane: ControlPlane, options: Options, folder: Path) -> Report:
             with probes:
                 _check(scene)
                 _half(scene, faults.OTHERS, options.seconds / 2)
-                with churn.paused():
+                with churn.paused(), denied.paused():
                     _surges(scene, options, flags)
             report.seconds = time.monotonic() - started
         report.ejections = cluster.proxy.log.read_text().count("WARNING ejected")

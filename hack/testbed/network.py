@@ -87,11 +87,16 @@ class Host(Namespace):
         self.node = node
         self.sysctl(_SYSCTLS)
 
-    def drop_packets(self, match: str = "") -> Callable[[], object]:
+    def drop_packets(self, match: str = "", verdict: str = "drop") -> Callable[[], object]:
         """Drop what arrives, or the part that matches in nft's syntax; return what ends that."""
-        rules = f"type filter hook input priority 0; meta l4proto ipv6-icmp accept; {match} drop"
+        hook = "type filter hook input priority 0"
+        rules = f"{hook}; meta l4proto ipv6-icmp accept; {match} {verdict}"
         self.run("nft", f"add table inet lost; add chain inet lost input {{ {rules}; }}")
         return lambda: self.run("nft", "add table inet lost; delete table inet lost")
+
+    def refuse_connections(self) -> Callable[[], object]:
+        """Answer each SYN as a closed port does; return what ends that."""
+        return self.drop_packets("tcp flags syn / syn,ack", "reject with tcp reset")
 
 
 class Node(Host):

@@ -31,7 +31,7 @@ def installed(proxy: Proxy) -> set[tuple[str, Setup]]:
     """Which programs have rules on the node, and in which set-ups."""
     chains = proxy.run("nft", "list", "chains")
     # kproxy's gate is a table `kube-proxy` too, but one without the chain `services`.
-    tables = {"kproxy": r" kproxy", "kube-proxy": r"\tchain services "}
+    tables = {"kproxy": r" kproxy(?!-health)", "kube-proxy": r"\tchain services "}
     found = {(name, Setup.NFTABLES) for name, sign in tables.items() if re.search(sign, chains)}
     for setup in (Setup.IPTABLES_NFT, Setup.IPTABLES_LEGACY):
         saved = "".join(proxy.run(f"{ip}{setup.removeprefix('ip')}-save") for ip in ("ip", "ip6"))

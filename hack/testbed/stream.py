@@ -52,6 +52,8 @@ class Stream:
         self.lost: list[Failure] = []
         self.excused: list[Failure] = []
         self._failures = self.lost
+        # How often `excusing` has begun or ended, so it is odd during one.
+        self.excuse_marks = 0
         self._background = Background(self._round, rate / _PER_ROUND)
 
     def __enter__(self) -> Self:
@@ -93,11 +95,13 @@ class Stream:
     def excusing(self) -> Iterator[None]:
         """Count failures apart, from now until the stream has recovered after the block."""
         self._failures = self.excused
+        self.excuse_marks += 1
         try:
             yield
             self.recover()
         finally:
             self._failures = self.lost
+            self.excuse_marks += 1
 
     def _round(self) -> None:
         routes = list(itertools.islice(self._routes, _PER_ROUND))

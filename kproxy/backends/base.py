@@ -98,8 +98,8 @@ class Backend(Protocol):
         A sync drops the turns of the Services that it changes, and a `resync` all of them.
         """
 
-    def renew_ejections(self) -> None:
-        """Keep ejected endpoints out for `ejection.LEASE_SECONDS` from now."""
+    def hold_health_lease(self, held: bool) -> None:
+        """Avoid and eject endpoints for `endpoint_health.LEASE_SECONDS` from now, or no longer."""
 
     def remove_unused(self) -> None:
         """Remove what has been unused since the last call. Called about once a second."""

@@ -41,7 +41,7 @@ class UnavailableBackend:
     def catch_up(self, lists: Sequence[CatchUp]) -> None:
         pass
 
-    def renew_ejections(self) -> None:
+    def hold_health_lease(self, held: bool) -> None:
         pass
 
     def remove_unused(self) -> None:

@@ -9,7 +9,7 @@ from kproxy.config.settings import Settings
 from kproxy.core.net import Family
 from kproxy.daemon import lock as node_lock
 from kproxy.daemon.introspection import running_daemon
-from kproxy.endpoint_health import observer
+from kproxy.endpoint_health import table as health_table
 from kproxy.errors import KproxyError
 from kproxy.host import privileges, sysctls
 from kproxy.kube_proxy import ipvs
@@ -48,7 +48,7 @@ def _wait_for_kube_proxy() -> None:
 
 def _remove(settings: Settings) -> None:
     ours = list(modes.remove_all_but(None))
-    if observer.remove_tables():
+    if health_table.remove_tables():
         log.info("removed the tables of --endpoint-health")
     if ours:
         log.info("removed kproxy's rules: %s", ", ".join(ours))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from kproxy.backends import modes
 from kproxy.config.flags import parse_flags
 from kproxy.config.load import load
-from kproxy.config.settings import EndpointHealthMode, Mode, Settings
+from kproxy.config.settings import Mode, Settings
 from kproxy.config.values import Values
 from kproxy.core.proxy_config import ProxyConfig
 from kproxy.daemon.introspection import DaemonInfo
@@ -69,5 +69,6 @@ def config_beside(
     else:
         capabilities = modes.usual_capabilities(mode)
     config = replace(settings.proxy, capabilities=capabilities)
-    ejects = settings.endpoint_health is EndpointHealthMode.EJECT
-    return replace(config, health=daemon.health) if daemon and ejects else config
+    if daemon and settings.endpoint_health.retries:
+        return replace(config, health=daemon.health.services)
+    return config

@@ -7,7 +7,7 @@ from functools import partial
 from kproxy.backends.modes import Choice
 from kproxy.cli import report, terminal
 from kproxy.cli.inputs import Inputs
-from kproxy.diagnosis import cluster_checks, silent, targets
+from kproxy.diagnosis import cluster_checks, endpoint_health, targets
 from kproxy.diagnosis.findings import Finding, Status
 from kproxy.diagnosis.service_checks import check_service
 from kproxy.diagnosis.view import View
@@ -53,7 +53,8 @@ def _examine(
         findings += cluster_checks.check_cluster(view, from_api=inputs.uses_api)
         findings += path_checks.check_paths(followed, match)
     if inputs.daemon:
-        findings += silent.findings(inputs.daemon.health, view)
+        services = [match.key] if match else view.services
+        findings += endpoint_health.findings(inputs.daemon.health, view, services)
     if match:
         with terminal.progress(f"Connecting to {match.key}"):
             findings += asyncio.run(check_service(in_force, match))

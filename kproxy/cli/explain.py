@@ -17,6 +17,7 @@ def run(inputs: Inputs) -> int:
     node_ips = inputs.node_ips(view)
     match = targets.find(view, target, node_ips)
     explanation = explain(view, match, inputs.flags["--client"], node_ips)
+    explanation.notes += inputs.health_notes(view, [match.key])
     explanation.notes += inputs.notes(view, ()) + inputs.assumptions(view)
     if inputs.wants_json:
         terminal.print_json(explanation)

@@ -21,7 +21,7 @@ from kproxy.core.net import Family
 from kproxy.core.objects import ApiObject, EndpointSlice, Key, Service
 from kproxy.core.proxy_config import ProxyConfig
 from kproxy.daemon.introspection import applied_snapshot, running_daemon
-from kproxy.diagnosis import gaps, silent, targets, words
+from kproxy.diagnosis import endpoint_health, gaps, targets, words
 from kproxy.diagnosis.overlay import overlay, reselected
 from kproxy.diagnosis.placeholders import Placeholders
 from kproxy.diagnosis.view import View
@@ -175,8 +175,6 @@ class Inputs:
         )
         if self.daemon and self.daemon.has_yielded:
             notes.append("kube-proxy's rules serve on this node; these wait until it stops")
-        if self.daemon:
-            notes += silent.notes(self.daemon.health, view)
         if folders := [folder for path in self._files for folder in kustomizations(path)]:
             notes.append(
                 f"the kustomization in {words.some(folders, 3)} is not applied; "
@@ -186,6 +184,11 @@ class Inputs:
             if isinstance(obj, Service):
                 notes += gaps.workload_gaps(obj, self._in_files.workloads)
         return notes + [note for key in sorted(services) for note in gaps.notes(view, key)]
+
+    def health_notes(self, view: View, services: Container[Key]) -> list[str]:
+        """Which of these Services' endpoints the running daemon has seen fail."""
+        found = endpoint_health.findings(self.daemon.health, view, services) if self.daemon else ()
+        return [each.cause for each in found]
 
     def assumptions(self, view: View) -> list[str]:
         """What an account of masquerading rests on, if nothing says how the proxy is set up."""

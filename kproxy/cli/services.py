@@ -19,13 +19,14 @@ def run(inputs: Inputs) -> int:
     view = inputs.in_force()
     only = inputs.flags["--namespace"]
     keys = sorted(key for key in view.services if only in ("", key.namespace))
+    notes = inputs.notes(view, ()) + inputs.health_notes(view, set(keys))
     if inputs.wants_json:
         services = [explain(view, Match(k, list(view.frontends(k))), None, ()) for k in keys]
-        terminal.print_json({"services": services, "notes": inputs.notes(view, ())})
+        terminal.print_json({"services": services, "notes": notes})
         return 0
     rows = [row for key in keys for row in _rows(view, key)]
     terminal.print_lines(terminal.table([_HEADINGS, *rows]))
-    for note in inputs.notes(view, ()):
+    for note in notes:
         terminal.note(note)
     for key in keys:
         for gap in gaps.frontend_gaps(view, key):

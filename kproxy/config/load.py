@@ -202,7 +202,7 @@ def _settings(values: Values) -> Settings:
             exclude_cidrs=values[_EXCLUDED],
             strict_arp=values.is_ipvs and values["ipvs.strictARP"],
         ),
-        endpoint_health=values["--endpoint-health"] or EndpointHealthMode.OFF,
+        endpoint_health=values["--endpoint-health"] or EndpointHealthMode.RETRY,
         oom_score_adj=values["oomScoreAdj"],
         logging=Logging(
             verbosity=values["logging.verbosity"], json=values["logging.format"] == "json"

@@ -28,11 +28,16 @@ class IptablesFlavor(enum.StrEnum):
 
 
 class EndpointHealthMode(enum.StrEnum):
-    """What to do about endpoints that are ready but do not answer."""
+    """What to do about endpoints that are ready but fail."""
 
     OFF = "off"
     OBSERVE = "observe"
+    RETRY = "retry"
     EJECT = "eject"
+
+    @property
+    def retries(self) -> bool:
+        return self in (EndpointHealthMode.RETRY, EndpointHealthMode.EJECT)
 
 
 class ClientConnection(Struct, frozen=True, kw_only=True):
@@ -102,7 +107,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     bind_address_hard_fail: bool = False
     conntrack: Conntrack = Conntrack()
     ipvs: Ipvs = Ipvs()
-    endpoint_health: EndpointHealthMode = EndpointHealthMode.OFF
+    endpoint_health: EndpointHealthMode = EndpointHealthMode.RETRY
     oom_score_adj: int = -999
     logging: Logging = Logging()
     # The JSON body of /configz.

@@ -60,7 +60,7 @@ class ServiceOptions(Struct, frozen=True, kw_only=True, gc=False):
     algorithm: Algorithm
     locality: LocalityWeights | None
     port_ranges: tuple[PortRange, ...]
-    # Whether its endpoints may be probed, and ejected if they do not answer.
+    # Whether `--endpoint-health` applies to it.
     health_checked: bool
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct, field
 from rpds import HashTrieMap
 
-from kproxy.core import ejection
+from kproxy.core.endpoint_health import Health, ServiceHealth
 from kproxy.core.endpoints import Slices
 from kproxy.core.frontends import FrontendIndex
 from kproxy.core.least_connections import counted_pools
@@ -47,23 +47,14 @@ class Applied(Struct, frozen=True):
     health_checks: HashTrieMap[Key, int] = field(default_factory=HashTrieMap)
     least_connections: HashTrieMap[Key, bool] = field(default_factory=HashTrieMap)
     ejected: HashTrieMap[Key, frozenset[bytes]] = field(default_factory=HashTrieMap)
+    # The failing endpoints that the plans allow for.
+    health: Health = {}
 
     def frontend_at(
         self, destination: Frontend, local_ips: Container[bytes]
     ) -> ServiceFrontend | None:
         """What serves a connection to this address and port."""
         return self.frontends.find(destination, self.node, local_ips)
-
-    def members(self, ips: Container[bytes], nodes: Container[str] = ()) -> list[ejection.Member]:
-        """The endpoints at these addresses or on these nodes, in Services that are not exempt."""
-        keys = (key for key, slices in self.slices.items() if ejection.has_any(slices, ips, nodes))
-        plans = (self.plans[key] for key in sorted(keys) if key in self.plans)
-        return [
-            member
-            for plan in plans
-            if plan.health_checked
-            for member in ejection.members(plan, self.slices[plan.key], ips, nodes)
-        ]
 
     def count_nodes(self) -> int:
         """How many nodes have endpoints."""
@@ -76,6 +67,7 @@ class Applied(Struct, frozen=True):
         changes: Sequence[Change],
         slices: Mapping[Key, Slices] = {},
         refused: Iterable[Key] = (),
+        health: Mapping[Key, ServiceHealth] = {},
     ) -> Applied:
         """The snapshot once the kernel has accepted these changes."""
         plans = {change.key: change.after for change in changes}
@@ -100,6 +92,7 @@ class Applied(Struct, frozen=True):
             health_checks,
             derived(self.least_connections, lambda plan: any(counted_pools(plan))),
             derived(self.ejected, ServicePlan.ejected_ips),
+            health,
         )
 
 
@@ -111,6 +104,8 @@ class Synced(NamedTuple):
     # Frontends that an earlier run left and this one has removed.
     gone: set[Frontend]
     full: bool
+    # The earlier slices of each Service whose slices may have changed.
+    old_slices: Mapping[Key, Slices] = {}
 
 
 def by_frontend(services: Iterable[ServicePlan]) -> dict[Frontend, ServiceFrontend]:

@@ -56,8 +56,7 @@ class Pick(NamedTuple):
 
 def next_pick(port: PortPlan, pool: Pool, last: Pick | None) -> Pick:
     """Choose the endpoint for one client's next connection, as the kernel's rules would."""
-    sticks = port.affinity_seconds or port.algorithm is Algorithm.CONSISTENT_HASH
-    if last and sticks and last.endpoint in pool.endpoints:
+    if last and port.sticks and last.endpoint in pool.endpoints:
         return last
     table = slots(port, pool)
     if port.algorithm.rotates:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kproxy.core.ejection import EndpointHealth
+from kproxy.core.endpoint_health import Health
 from kproxy.core.endpoints import EndpointsChangeTracker, Slices
 from kproxy.core.net import Cidr, Family
 from kproxy.core.node import NodeInfo, node_info, plan_node, service_ranges
@@ -22,7 +22,7 @@ class Batch(Struct, frozen=True):
     services: dict[Key, ServiceInfo | None]
     slices: dict[Key, Slices]
     trigger_times: list[float]
-    health: EndpointHealth = EndpointHealth()
+    health: Health = {}
 
 
 class ClusterTracker:
@@ -33,7 +33,7 @@ class ClusterTracker:
         self.services = ServiceChangeTracker(family, config.default_algorithm)
         self.endpoints = EndpointsChangeTracker(family, started)
         self.node = NodeInfo()
-        self.health = config.health
+        self.health: Health = {each.key: each for each in config.health if each.family is family}
         self._service_cidrs: dict[Key, tuple[Cidr, ...]] = {}
         self._node_plan = plan_node(family, config, self.node, ())
 

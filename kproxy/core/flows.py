@@ -5,6 +5,7 @@ sender keeps alive for ever, even when it leads nowhere.
 """
 
 from collections.abc import Callable, Container
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,6 +15,13 @@ from kproxy.core.frontends import FrontendIndex
 from kproxy.core.net import Address, Protocol
 from kproxy.core.plan import Forward, Frontend, FrontendPlan, Pool, Verdict
 from kproxy.core.sorted_addresses import contains, difference
+
+
+class Connection(NamedTuple):
+    """A connection, as its client sees it."""
+
+    client: Address
+    destination: Frontend
 
 
 class Flow(Struct, frozen=True, gc=False):
@@ -28,6 +36,10 @@ class Flow(Struct, frozen=True, gc=False):
     answered: bool
     # The kernel's own description, by which it finds the entry again.
     handle: bytes = b""
+
+    @property
+    def connection(self) -> Connection:
+        return Connection(Address(self.source, self.source_port), self.destination)
 
     @property
     def translated(self) -> bool:

@@ -120,12 +120,14 @@ class Pool(Struct, frozen=True, gc=False):
     # Endpoints that get no new connections but may keep their current ones: those that are
     # terminating but still serving, and those of weight 0.
     draining: tuple[Address, ...] = ()
-    # Endpoints that are left out of `endpoints` because they do not answer. Only a running daemon
-    # can see them recover, so the rules go back to the `whole` pool unless the daemon keeps
-    # renewing a lease.
+    # Failing endpoints that are left out of `endpoints`. Only a running daemon can see them
+    # recover, so the rules go back to the `whole` pool unless the daemon keeps renewing a lease.
     ejected: tuple[Address, ...] = ()
     # A positive weight for each endpoint of the `whole` pool. It is empty if all are equal.
     weights: tuple[int, ...] = ()
+    # Those of `endpoints` that a client does not get once it has met a failure at the frontend.
+    # This needs the same lease.
+    avoided: tuple[Address, ...] = ()
 
     def weights_in_use(self) -> tuple[int, ...]:
         """The weights of `endpoints`, in lowest terms. It is empty if all are equal."""
@@ -137,11 +139,18 @@ class Pool(Struct, frozen=True, gc=False):
         return tuple(weight // divisor for weight in used) if len(set(used)) > 1 else ()
 
     def whole(self) -> "Pool":
-        """The pool with its ejected endpoints put back."""
-        if not self.ejected:
+        """The pool as it would be if no endpoint failed."""
+        if not (self.ejected or self.avoided):
             return self
-        endpoints = tuple(sorted((*self.endpoints, *self.ejected)))
-        return replace(self, endpoints=endpoints, ejected=())
+        endpoints = tuple(sorted(self.endpoints + self.ejected)) if self.ejected else self.endpoints
+        return replace(self, endpoints=endpoints, ejected=(), avoided=())
+
+    def for_retries(self) -> "Pool":
+        """The pool of a client that has met a failure."""
+        avoided = set(self.avoided)
+        endpoints = tuple(each for each in self.endpoints if each not in avoided)
+        ejected = tuple(sorted(self.ejected + self.avoided))
+        return replace(self, endpoints=endpoints, ejected=ejected, avoided=())
 
 
 class Forward(Struct, frozen=True, gc=False):
@@ -223,6 +232,11 @@ class PortPlan(Struct, frozen=True, gc=False):
     def port_text(self) -> str:
         return _port_text(self.port, self.last_port)
 
+    @property
+    def sticks(self) -> bool:
+        """Whether a client is to get the same endpoint each time."""
+        return bool(self.affinity_seconds) or self.algorithm is Algorithm.CONSISTENT_HASH
+
     def covers(self, number: int) -> bool:
         """Whether the number is this port's, or lies in this range."""
         return self.port <= number <= (self.last_port or self.port)
@@ -274,7 +288,7 @@ class ServicePlan(Struct, frozen=True, gc=False):
     ports: tuple[PortPlan, ...]
     health_check: HealthCheck | None = None
     warnings: tuple[WarningEvent, ...] = ()
-    # Whether its endpoints may be probed, and ejected if they do not answer.
+    # Whether `--endpoint-health` applies to it.
     health_checked: bool = True
 
     def frontends(self) -> Iterator[tuple[PortPlan, FrontendPlan]]:
@@ -314,7 +328,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     unavailable: str = ""
     # Choosing an endpoint by a hash of the client's address.
     hashing: bool = True
-    # Entries that time out, which ClientIP affinity and the lease of ejections need.
+    # Entries that time out, which ClientIP affinity and the lease of endpoint health need.
     affinity: bool = True
     sctp: bool = True
     # Looking a port up among ranges.

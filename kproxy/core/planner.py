@@ -2,10 +2,11 @@
 
 from msgspec.structs import replace
 
-from kproxy.core import ejection, fallbacks, trimming, verdicts
+from kproxy.core import fallbacks, trimming, verdicts
 from kproxy.core.balancing import SLOT_LIMIT, SlotBudget, slots_needed
 from kproxy.core.claims import Claims
 from kproxy.core.cluster import Batch
+from kproxy.core.endpoint_health import Health, with_health
 from kproxy.core.endpoints import Slices
 from kproxy.core.least_connections import lists_needed
 from kproxy.core.merging import MergedSlices
@@ -26,7 +27,7 @@ class Planner:
         self._slices: dict[Key, Slices] = {}
         self._merged: dict[Key, MergedSlices] = {}
         self._claims = Claims()
-        self._health = ejection.EndpointHealth()
+        self._health: Health = {}
         self._budget = SlotBudget(slot_limit)
         self._lists = SlotBudget(0)
         self.plans: dict[Key, ServicePlan] = {}
@@ -43,6 +44,9 @@ class Planner:
                 plan = fallbacks.without_slots(plan, batch.node.default_algorithm)
             if plan and key in self._lists.denied:
                 plan = fallbacks.without_lists(plan, self._lists.limit)
+            health = self._health.get(key)
+            if plan and health and plan.health_checked and batch.node.capabilities.affinity:
+                plan = with_health(plan, health)
             if plan == self.plans.get(key):
                 continue
             changes[key] = plan
@@ -76,11 +80,10 @@ class Planner:
             self._merged.clear()
             self._lists = SlotBudget(lists.per_node if (lists := node.capabilities.lists) else 0)
             affected.update(self._services)
-        if batch.health != self._health:
-            # This walks every endpoint, but it runs only when the results of the probes change.
-            silent = {*self._health.silent, *batch.health.silent}
-            self._health = batch.health
-            affected.update(key for key, s in self._slices.items() if ejection.has_any(s, silent))
+        if batch.health is not self._health:
+            old, new = self._health, batch.health
+            affected.update(key for key in {*old, *new} if old.get(key) != new.get(key))
+            self._health = new
         return affected
 
     def _plan(self, key: Key, node: NodePlan) -> ServicePlan | None:
@@ -96,7 +99,7 @@ class Planner:
         merged = kept.changed_to(slices) if kept and slices else MergedSlices(slices, node)
         if sum([len(info.endpoints) for info in slices]) >= KEEP_MERGED_FROM:
             self._merged[key] = merged
-        plan = verdicts.plan_service(key, service, merged, node, self._claims, self._health)
+        plan = verdicts.plan_service(key, service, merged, node, self._claims)
         plan = fallbacks.within(plan, node.capabilities)
         if service.algorithm.rotates:
             plan = fallbacks.within_rotations(plan, node.capabilities)

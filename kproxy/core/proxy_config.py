@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from kproxy.core.ejection import EndpointHealth
+from kproxy.core.endpoint_health import ServiceHealth
 from kproxy.core.net import Cidr, Family
 from kproxy.core.plan import Algorithm, Capabilities
 
@@ -47,6 +47,6 @@ class ProxyConfig(Struct, frozen=True, kw_only=True):
     like_iptables: bool = True
     tcp_be_liberal: bool = False
     # The results of endpoint probes to start with, such as those of a running daemon.
-    health: EndpointHealth = EndpointHealth()
+    health: tuple[ServiceHealth, ...] = ()
     # The back end's capabilities in each family. A family with no entry has the defaults.
     capabilities: Mapping[Family, Capabilities] = {}

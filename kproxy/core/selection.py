@@ -103,7 +103,7 @@ def _by_place(endpoint: Endpoint, node: NodePlan, locality: LocalityWeights) -> 
 def why_left_out(endpoint: Endpoint, pool: Pool, node: NodePlan) -> str:
     """The reason that `select` did not put this endpoint in the pool."""
     if any(address.ip == endpoint.ip for address in pool.ejected):
-        return "ejected: it does not answer"
+        return "ejected: it fails connections"
     if not endpoint.ready and not _is_draining(endpoint):
         return "terminating and no longer serving" if endpoint.terminating else "not ready"
     if pool.policy is TrafficPolicy.LOCAL and endpoint.node_name != node.name:

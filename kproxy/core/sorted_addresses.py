@@ -19,6 +19,12 @@ def contains(addresses: Addresses, address: Address) -> bool:
     return index < len(addresses) and addresses[index] == address
 
 
+def with_ip(addresses: Addresses, ip: bytes) -> Address | None:
+    """The first address that has this IP."""
+    index = bisect_left(addresses, Address(ip, 0))
+    return addresses[index] if index < len(addresses) and addresses[index].ip == ip else None
+
+
 def difference(old: Addresses, new: Addresses) -> tuple[list[Address], list[Address]]:
     """The addresses that were removed, and those that were added."""
     removed: list[Address] = []

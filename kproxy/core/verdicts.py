@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 
 from kproxy.core import limits
 from kproxy.core.claims import Claims, claims_of, port_of, range_claims_of
-from kproxy.core.ejection import EndpointHealth, without_silent
 from kproxy.core.endpoints import Slices, WeightedEndpoint
 from kproxy.core.guards import guards_of
 from kproxy.core.merging import MergedSlices, PortName
@@ -34,7 +33,6 @@ def plan_service(
     merged: MergedSlices,
     node: NodePlan,
     claims: Claims,
-    health: EndpointHealth,
 ) -> ServicePlan:
     warnings = set(service.warnings)
     for info in merged.slices:
@@ -47,7 +45,7 @@ def plan_service(
         elif winner.service != key:
             message = f"{claim.kind} {frontend} is served as a {winner.kind} of {winner.service}"
             warnings.add(WarningEvent("FrontendConflict", message))
-    verdicts = _Verdicts(service, merged, node, health)
+    verdicts = _Verdicts(service, merged, node)
     ports = [verdicts.plan_port(port, frontends) for port, frontends in won.items()]
     if service.port_ranges:
         ports += _plan_ranges(key, service, claims, verdicts)
@@ -100,10 +98,8 @@ def _range_conflicts(key: Key, service: ServiceInfo, claims: Claims) -> Iterator
 class _Verdicts:
     """Decides what happens to the clients of one Service."""
 
-    def __init__(
-        self, service: ServiceInfo, merged: MergedSlices, node: NodePlan, health: EndpointHealth
-    ) -> None:
-        self._service, self._merged, self._node, self._health = service, merged, node, health
+    def __init__(self, service: ServiceInfo, merged: MergedSlices, node: NodePlan) -> None:
+        self._service, self._merged, self._node = service, merged, node
         self._weighted = has_weights(service, merged.slices)
         self.guards = guards_of(service, node)
 
@@ -138,12 +134,8 @@ class _Verdicts:
     def _pool(self, port: PortName, policy: TrafficPolicy) -> Pool:
         service, node = self._service, self._node
         if self._weighted:
-            pool = select_weighted(self._merged.endpoints(port), policy, node, service.locality)
-        else:
-            pool = select(self._merged.candidates(port), policy)
-        if self._health.silent and service.health_checked and node.capabilities.affinity:
-            return without_silent(pool, self._health)
-        return pool
+            return select_weighted(self._merged.endpoints(port), policy, node, service.locality)
+        return select(self._merged.candidates(port), policy)
 
     def _internal(self, port: PortName, cluster: Pool) -> tuple[Verdict, Verdict, Verdict]:
         policy, everyone = self._service.internal_policy, self._node.masquerade_all

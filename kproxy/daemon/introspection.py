@@ -16,10 +16,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from kproxy.config.settings import IptablesFlavor, Mode
 from kproxy.core import snapshot
-from kproxy.core.ejection import EndpointHealth
+from kproxy.core.endpoint_health import HealthReport
 from kproxy.core.net import Family
 from kproxy.core.plan import Capabilities
 from kproxy.core.snapshot import Snapshot
@@ -40,7 +41,8 @@ class DaemonInfo(msgspec.Struct, frozen=True):
     mode: Mode
     flavor: IptablesFlavor | None
     capabilities: dict[Family, Capabilities] = {}
-    health: EndpointHealth = EndpointHealth()
+    # It names Services, so only root and the daemon's own user get it.
+    health: HealthReport = HealthReport()
     # Whether it has a snapshot to give, as it does from its first sync on.
     has_snapshot: bool = False
     # Whether kube-proxy's rules serve in place of its own.
@@ -68,12 +70,14 @@ async def serve(describe: Callable[[], DaemonInfo], take_snapshot: Callable[[], 
                 except OSError:  # The process is out of files, which passes.
                     await asyncio.sleep(1)
                     continue
+                info, is_trusted = describe(), _is_trusted(caller)
+                info = info if is_trusted else replace(info, health=HealthReport())
                 with suppress(OSError):
                     # The line is sent in one call, so that a caller that does not read holds up
                     # nobody.
                     caller.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MAX_INFO_BYTES)
-                    caller.send(msgspec.json.encode(describe()) + b"\n")
-                if _is_trusted(caller):
+                    caller.send(msgspec.json.encode(info) + b"\n")
+                if is_trusted:
                     tasks.create_task(send_snapshot(caller))
                 else:
                     caller.close()

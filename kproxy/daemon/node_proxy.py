@@ -10,13 +10,13 @@ from kproxy.backends.base import Backend
 from kproxy.backends.modes import Choice, remove_all_but
 from kproxy.backends.unavailable import UnavailableBackend
 from kproxy.config.settings import EndpointHealthMode, Mode, Settings
-from kproxy.core.ejection import EndpointHealth
+from kproxy.core.endpoint_health import HealthReport
 from kproxy.core.net import Family
 from kproxy.core.objects import Kind
 from kproxy.core.snapshot import Snapshot
 from kproxy.daemon import memory
 from kproxy.daemon.proxier import Proxier
-from kproxy.endpoint_health import observer
+from kproxy.endpoint_health import table as health_table
 from kproxy.host.addresses import watch_addresses
 from kproxy.kube_proxy.ipvs_drain import IpvsDrain
 from kproxy.kube_proxy.takeover import Takeover
@@ -57,6 +57,7 @@ class NodeProxy:
             family: Proxier(
                 family,
                 backend,
+                feed.trackers[family],
                 settings=settings,
                 worker=worker,
                 metrics=metrics,
@@ -81,8 +82,8 @@ class NodeProxy:
             metrics_server = self._serve_http(tasks)
             tasks.create_task(watch_addresses(self._addresses_changed))
             await self._feed.complete(self._on_events)
-            for family, proxier in self._proxiers.items():
-                tasks.create_task(proxier.run(self._feed.trackers[family]))
+            for proxier in self._proxiers.values():
+                tasks.create_task(proxier.run())
             if self._traffic:
                 tasks.create_task(self._traffic.run())
             tasks.create_task(self._take_over(metrics_server))
@@ -91,7 +92,7 @@ class NodeProxy:
             log.info("serving")
             tasks.create_task(memory.settle())
             if self._settings.endpoint_health is EndpointHealthMode.OFF:
-                await self._worker.run(observer.remove_tables)
+                await self._worker.run(health_table.remove_tables)
 
     def snapshot(self) -> Snapshot:
         """What the commands explain. It is whole once `has_synced`."""
@@ -105,12 +106,13 @@ class NodeProxy:
     def has_yielded(self) -> bool:
         return any(each.has_yielded() for each in self._proxiers.values())
 
-    def endpoint_health(self) -> EndpointHealth:
-        """What the probes of both families have found."""
-        found = [each.monitor.health for each in self._proxiers.values() if each.monitor]
-        return EndpointHealth(
-            {ip: silence for health in found for ip, silence in health.silent.items()},
-            frozenset().union(*(health.answering for health in found)),
+    def endpoint_health(self) -> HealthReport:
+        """What both families know of failing endpoints."""
+        parts = filter(None, (each.endpoint_health for each in self._proxiers.values()))
+        reports = [each.report() for each in parts]
+        return HealthReport(
+            tuple(each for report in reports for each in report.services),
+            tuple(each for report in reports for each in report.interventions),
         )
 
     def close(self) -> None:

@@ -9,15 +9,15 @@ from functools import partial
 from kproxy import kube_proxy
 from kproxy.backends.base import Backend, SupportingRules
 from kproxy.backends.coexistence import Coexistence
+from kproxy.backends.unavailable import UnavailableBackend
 from kproxy.config.settings import EndpointHealthMode, Settings
 from kproxy.core.applied import Synced
 from kproxy.core.cluster import ClusterTracker
-from kproxy.core.ejection import EndpointHealth
+from kproxy.core.endpoint_health import Health
 from kproxy.core.net import Family
 from kproxy.core.plan import ServicePlan, WarningEvent
-from kproxy.endpoint_health.monitor import Monitor
-from kproxy.endpoint_health.observer import Observer
 from kproxy.endpoint_health.report import Report
+from kproxy.endpoint_health.runner import EndpointHealth
 from kproxy.host import sysctls
 from kproxy.metrics.daemon import FamilyMetrics, Metrics
 from kproxy.metrics.traffic import ServiceTraffic
@@ -40,6 +40,7 @@ class Proxier:
         self,
         family: Family,
         backend: Backend,
+        tracker: ClusterTracker,
         *,
         settings: Settings,
         worker: Worker,
@@ -49,16 +50,18 @@ class Proxier:
         healthy: Callable[[], bool],
         coexists: bool,
     ) -> None:
-        self._family, self._worker = family, worker
+        self._family, self._tracker, self._worker = family, tracker, worker
         self._traffic, self._events = traffic, events
         family_metrics = FamilyMetrics(metrics, family)
         supporting: list[SupportingRules] = [Coexistence(family, settings)] if coexists else []
-        self._ejects = settings.endpoint_health is EndpointHealthMode.EJECT
-        self.monitor: Monitor | None = None
-        if settings.endpoint_health is not EndpointHealthMode.OFF:
-            supporting.append(observer := Observer(family))
-            report = Report(family, settings.proxy.node_name, metrics.endpoints, events)
-            self.monitor = Monitor(family, worker, observer, report)
+        self.endpoint_health: EndpointHealth | None = None
+        level = settings.endpoint_health
+        if level is not EndpointHealthMode.OFF and not isinstance(backend, UnavailableBackend):
+            # By default no Event is posted, as a client that a policy denies could cause them.
+            recorder = None if level is EndpointHealthMode.RETRY else events
+            report = Report(family, settings.proxy.node_name, metrics.endpoints, recorder)
+            self.endpoint_health = EndpointHealth(family, level, worker, report, self._plan_for)
+            supporting.append(self.endpoint_health.table)
         self.reconciler = Reconciler(backend, supporting)
         self.loop = SyncLoop(
             family,
@@ -76,27 +79,22 @@ class Proxier:
         if traffic:
             traffic.add_family(family, backend.counters)
 
-    async def run(self, tracker: ClusterTracker) -> None:
-        def eject(health: EndpointHealth) -> None:
-            if self._ejects:
-                tracker.health = health
-                self.loop.request()
-
-        if self.monitor and not await self.monitor.start(eject):
-            self.monitor = None
+    async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.loop.run(tracker, self))
+            tasks.create_task(self.loop.run(self._tracker, self))
             await self.loop.first_sync.wait()
             tasks.create_task(self._health_checks.run())
             if self._relay:
                 tasks.create_task(self._relay.run())
             tasks.create_task(self.conntrack.run())
-            if self.monitor:
-                tasks.create_task(self.monitor.run())
+            if self.endpoint_health:
+                tasks.create_task(self.endpoint_health.run())
             tasks.create_task(self._connections.run())
 
     def addresses_changed(self) -> None:
         self._health_checks.addresses_changed()
+        if self.endpoint_health:
+            self.endpoint_health.addresses_changed()
         self.conntrack.recheck_all()
 
     def has_synced(self) -> bool:
@@ -127,8 +125,8 @@ class Proxier:
         self._health_checks.synced(synced.applied)
         if self._relay:
             self._relay.synced(synced)
-        if self.monitor:
-            self.monitor.synced(synced.applied)
+        if self.endpoint_health:
+            self.endpoint_health.synced(synced)
         if self._traffic:
             self._traffic.synced(synced)
         for before, after in synced.changes:
@@ -138,6 +136,10 @@ class Proxier:
         # route_localnet is set only now, because the rules hold the guard that makes it safe.
         if synced.applied.node.localhost_node_ports and not self.has_synced():
             await self._worker.run(sysctls.enable_route_localnet)
+
+    def _plan_for(self, health: Health) -> None:
+        self._tracker.health = health
+        self.loop.request(urgent=True)
 
     def _warn(self, service: ServicePlan, warning: WarningEvent) -> None:
         log.warning("Service %s: %s", service.key, warning.message)

@@ -1,5 +1,10 @@
-"""Finds endpoints that are ready but do not answer, for `--endpoint-health`.
+"""Keeps clients from seeing an endpoint that fails, for `--endpoint-health`.
 
-traffic ─► observer ─► suspects ─► prober ─► silent addresses ─► the plan (core/ejection.py)
-                              └── monitor ──┘        └─► report: log, metrics, Events
+             ┌─► refusals ──┐
+    table ───┼─► silence ───┴─► monitor ─► the plan (core/endpoint_health.py)
+             └─► dead_connections
+
+The table shows what becomes of each connection. A failed one is retried by its own client, which
+sends its SYN again: kproxy only sees to it that this SYN meets the rules afresh, and that those
+avoid the endpoints which the monitor knows to fail.
 """

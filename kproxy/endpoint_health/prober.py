@@ -1,78 +1,47 @@
-"""Probes endpoints directly, to find whether anything answers at their addresses."""
+"""Asks an endpoint directly, from this node.
 
-import errno
-import selectors
+A NetworkPolicy may block a probe, so one that gets no answer says nothing.
+"""
+
+import asyncio
+import os
 import socket
 import struct
-import threading
-import time
-from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import suppress
 
-from kproxy.core.net import Address, Family, format_ip
+from kproxy.core.net import Address, Family, Protocol, format_ip
 
-# The most that one call probes, and the most SYNs that it sends.
-MAX_ADDRESSES = 1024
-_MAX_SYNS = 2048
-
-# Some probes go to this port, where nothing is likely to listen. A reset from it shows that the pod
-# is alive, even if its own port is overloaded or is UDP.
-_DISCARD_PORT = 9
-# This many attempts get through on a path that loses one packet in twenty. An address that has
-# answered gets no more.
-_ATTEMPTS, _ATTEMPT_GAP_SECONDS = 6, 0.04
-_ANSWERS = (0, errno.ECONNREFUSED, errno.ECONNRESET)
-# These errors are this node's own, and say nothing about the endpoint.
-_LOCAL_ERRORS = (errno.EADDRNOTAVAIL, errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM)
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+# A query without a question, which a DNS server answers with an error and never forwards.
+_DNS_QUERY = b"kp" + bytes(10)
 
 
-def probe(
-    targets: Collection[Address], seconds: float, stop: threading.Event
-) -> dict[bytes, float]:
-    """Open TCP connections and send nothing; return how long each address took to answer.
-
-    A refusal is an answer. This blocks, and raises `OSError` if this node cannot send the probes.
-    """
-    attempts = min(_ATTEMPTS, _MAX_SYNS // max(len(targets), 1))
-    answered: dict[bytes, float] = {}
-    start = time.monotonic()
-    with ExitStack() as sockets, selectors.DefaultSelector() as selector:
-        for attempt in range(attempts):
-            for target in targets:
-                if target.ip not in answered:
-                    port = _DISCARD_PORT if attempt % 3 == 1 else target.port
-                    connecting = sockets.enter_context(_socket(target.ip))
-                    result = connecting.connect_ex((format_ip(target.ip), port))
-                    if result in _LOCAL_ERRORS:
-                        raise OSError(result, errno.errorcode[result])
-                    if result == errno.EINPROGRESS or result in _ANSWERS:
-                        sent = target.ip, time.monotonic()
-                        selector.register(connecting, selectors.EVENT_WRITE, sent)
-            is_last = attempt == attempts - 1
-            until = start + seconds if is_last else time.monotonic() + _ATTEMPT_GAP_SECONDS
-            while len(answered) < len(targets) and not stop.is_set():
-                left = until - time.monotonic()
-                for key, _ in selector.select(min(left, _ATTEMPT_GAP_SECONDS)):
-                    selector.unregister(key.fileobj)
-                    _note(key, answered)
-                if left <= 0:
-                    break
-        # An ICMP error that arrives during connect() does not wake the selector, so read each
-        # socket.
-        for key in selector.get_map().values():
-            _note(key, answered, pending=True)
-    return answered
+async def probe(protocol: Protocol, target: Address, seconds: float) -> bool | None:
+    """True if it accepts a connection or answers a DNS query, False if it refuses, else None."""
+    try:
+        return await _ask(protocol, target, seconds)
+    except ConnectionRefusedError:
+        return False
+    except OSError:
+        return None
 
 
-def _socket(ip: bytes) -> socket.socket:
-    made = socket.socket(Family.of(ip).socket_family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    made.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-    return made
-
-
-def _note(key: selectors.SelectorKey, answered: dict[bytes, float], pending: bool = False) -> None:
-    assert isinstance(key.fileobj, socket.socket)
-    (ip, sent), result = key.data, key.fileobj.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-    if result in _ANSWERS and (result or not pending):
-        answered.setdefault(ip, 0 if pending else time.monotonic() - sent)
+async def _ask(protocol: Protocol, target: Address, seconds: float) -> bool:
+    is_tcp, loop, ready = protocol is Protocol.TCP, asyncio.get_running_loop(), asyncio.Event()
+    kind = (socket.SOCK_STREAM if is_tcp else socket.SOCK_DGRAM) | socket.SOCK_NONBLOCK
+    with socket.socket(Family.of(target.ip).socket_family, kind) as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        with suppress(BlockingIOError):
+            sock.connect((format_ip(target.ip), target.port))
+        if not is_tcp:
+            sock.send(_DNS_QUERY)
+        (loop.add_writer if is_tcp else loop.add_reader)(sock.fileno(), ready.set)
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(ready.wait(), seconds)
+        finally:
+            (loop.remove_writer if is_tcp else loop.remove_reader)(sock.fileno())
+        # The socket decides, as a busy loop can time out although the answer is there.
+        if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+        return bool(sock.getpeername() if is_tcp else sock.recv(1))

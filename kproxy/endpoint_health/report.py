@@ -1,13 +1,14 @@
-"""Tells people about silent endpoints: in the log, in metrics and in Events."""
+"""Tells people about failing endpoints: in the log, in metrics, in Events and in the commands."""
 
 import logging
 import time
-from collections.abc import Collection
 from hashlib import blake2b
 
 from kproxy.core.applied import Applied
-from kproxy.core.ejection import Member
-from kproxy.core.net import Family, format_ip
+from kproxy.core.endpoint_health import Cause, Failure, Intervention, ServiceHealth, Severity
+from kproxy.core.failures import Placement
+from kproxy.core.net import Address, Family, format_ip
+from kproxy.core.objects import Key
 from kproxy.core.pacing import LogLimiter
 from kproxy.metrics.daemon import EndpointMetrics
 from kproxy.sources.api.events import EventRecorder
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # Every node notices the same dead node, so only about this many of them post an Event.
 _REPORTING_NODES = 8
-_NAMED = 5
+_KEPT_INTERVENTIONS, _KEPT_SECONDS = 256, 600
 
 
 class Report:
@@ -31,54 +32,87 @@ class Report:
     ) -> None:
         self._node_name, self._events = node_name, events
         self._family, self._metrics = family, metrics
-        # This admits one Event and one warning of an overflow in each minute.
-        self._limiter = LogLimiter(2)
+        self._lines, self._event_limiter = LogLimiter(10), LogLimiter(1)
+        # The oldest comes first.
+        self._interventions: dict[tuple[Key, Address, Cause | None], Intervention] = {}
         for metric in metrics:
-            metric.labels(family)
+            for cause in Cause if metric is metrics.retries else [None]:
+                metric.labels(*filter(None, (family, cause)))
 
-    def unanswered(self, count: int) -> None:
-        self._metrics.unanswered.labels(self._family).inc(count)
+    def unanswered(self) -> None:
+        self._metrics.unanswered.labels(self._family).inc()
 
-    def probed(self, count: int) -> None:
-        self._metrics.probes.labels(self._family).inc(count)
+    def probed(self) -> None:
+        self._metrics.probes.labels(self._family).inc()
 
-    def overflowed(self) -> None:
-        if self._is_due("overflow"):
-            log.warning("too many %s clients to follow; ejecting nothing new for now", self._family)
+    def failing(self, count: int) -> None:
+        self._metrics.failing.labels(self._family).set(count)
 
-    def silent(self, members: Collection[Member], cause: str, nodes: int) -> None:
-        """Report newly silent endpoints. `nodes` is how many nodes might report the same ones."""
-        first, services = next(iter(members)), len({each.service.key for each in members})
-        text = f"no answer from {_some({str(each) for each in members})}: {cause}"
-        log.warning("%s; Services affected: %d, such as %s", text, services, first.service.key)
-        reports = is_reporter(self._node_name, first.node_name, nodes)
-        if self._events and reports and self._is_due("event"):
-            service, note = first.service, f"node {self._node_name} gets {text}"
-            self._events.service_warning(service.key, service.uid, "EndpointSilent", note)
+    def retried(self, placement: Placement, cause: Cause) -> None:
+        self._metrics.retries.labels(self._family, cause).inc()
+        self._note(placement.service.key, placement.endpoint, cause)
 
-    def cleared(self, ips: Collection[bytes]) -> None:
-        log.info("no longer counted as silent: %s", _some(set(map(format_ip, ips))))
+    def reset(self, service: Key | None, endpoint: Address) -> None:
+        self._metrics.resets.labels(self._family).inc()
+        if (ending := self._lines.admit(time.monotonic(), endpoint)) is not None:
+            text = "resetting connections to %s, which has left %s and no longer answers them%s"
+            log.info(text, endpoint, f"Service {service}" if service else "its Service", ending)
+        if service:
+            self._note(service, endpoint, None)
+
+    def interventions(self) -> list[Intervention]:
+        oldest = time.time() - _KEPT_SECONDS
+        return [each for each in self._interventions.values() if each.last > oldest]
+
+    def changed(
+        self, applied: Applied, before: ServiceHealth | None, after: ServiceHealth | None
+    ) -> None:
+        """Report the endpoints that have gone down."""
+        known = {each.endpoint for each in _down(before)}
+        for failure in (each for each in _down(after) if each.endpoint not in known):
+            assert after
+            self._gone_down(applied, after.key, failure)
 
     def ejected(self, before: Applied | None, after: Applied) -> None:
         """Count the addresses that the kernel has really stopped choosing."""
         if before and before.ejected is after.ejected:
             return
         ips = set[bytes]().union(*after.ejected.values())
-        if new := ips.difference(*before.ejected.values() if before else ()):
-            log.warning("ejected %s", _some(set(map(format_ip, new))))
-            self._metrics.ejections.labels(self._family).inc(len(new))
+        for ip in sorted(ips.difference(*before.ejected.values() if before else ())):
+            self._metrics.ejections.labels(self._family).inc()
+            if (ending := self._lines.admit(time.monotonic(), ip)) is not None:
+                log.warning("ejected %s%s", format_ip(ip), ending)
         self._metrics.ejected.labels(self._family).set(len(ips))
 
-    def _is_due(self, kind: str) -> bool:
-        return self._limiter.admit(time.monotonic(), kind) is not None
+    def _gone_down(self, applied: Applied, key: Key, failure: Failure) -> None:
+        if (ending := self._lines.admit(time.monotonic(), (key, failure.endpoint))) is None:
+            return
+        endpoints = (each for info in applied.slices.get(key, ()) for each in info.endpoints)
+        node = next((each.node_name for each in endpoints if each.ip == failure.endpoint.ip), "")
+        text = f"{failure.endpoint}{f' on node {node}' if node else ''} {failure.cause.words}"
+        log.warning("Service %s: %s%s", key, text, ending)
+        if not (self._events and key in applied.plans):
+            return
+        if self._event_limiter.admit(time.monotonic()) is None:
+            return
+        if is_reporter(self._node_name, node, applied.count_nodes()):
+            note = f"as seen from node {self._node_name}, {text}"
+            self._events.service_warning(key, applied.plans[key].uid, "EndpointSilent", note)
+
+    def _note(self, key: Key, endpoint: Address, cause: Cause | None) -> None:
+        now, subject = int(time.time()), (key, endpoint, cause)
+        earlier = self._interventions.pop(subject, None)
+        count = earlier.count if earlier and earlier.last > now - _KEPT_SECONDS else 0
+        self._interventions[subject] = Intervention(*subject, count + 1, now)
+        if len(self._interventions) > _KEPT_INTERVENTIONS:
+            del self._interventions[next(iter(self._interventions))]
 
 
-def is_reporter(node_name: str, silent_node: str, nodes: int) -> bool:
-    """Whether this node is one of the few that post Events about the silent one."""
-    draw = blake2b(f"{node_name} {silent_node}".encode(), digest_size=8).digest()
+def is_reporter(node_name: str, failing_node: str, nodes: int) -> bool:
+    """Whether this node is one of the few that post Events about the failing one."""
+    draw = blake2b(f"{node_name} {failing_node}".encode(), digest_size=8).digest()
     return int.from_bytes(draw) % max(nodes, 1) < _REPORTING_NODES
 
 
-def _some(names: set[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(sorted(names)[:_NAMED]) + more
+def _down(health: ServiceHealth | None) -> list[Failure]:
+    return [each for each in health.failures if each.severity >= Severity.DOWN] if health else []

@@ -14,13 +14,13 @@ from typing import NamedTuple, Self
 
 from kproxy.core.net import Family
 
+NETFILTER = 12
 REQUEST, ACK, DUMP, CREATE = 0x1, 0x4, 0x300, 0x400
 NESTED = 0x8000
 NFPROTO = {Family.IPV4: 2, Family.IPV6: 10}
 # The family of a table that serves both.
 NFPROTO_INET = 1
 
-_NETLINK_NETFILTER = 12
 _SOL_NETLINK, _CAP_ACK = 270, 10
 _SO_SNDBUFFORCE = 32
 _ERROR, _DONE = 2, 3
@@ -113,7 +113,7 @@ class Socket:
     After an exception, or a dump that was not read to its end, close it and open another.
     """
 
-    def __init__(self, protocol: int = _NETLINK_NETFILTER) -> None:
+    def __init__(self, protocol: int = NETFILTER) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
         self._socket.settimeout(_TIMEOUT_SECONDS)
         # Without this option, each error would carry a copy of the message that caused it.

@@ -31,6 +31,9 @@ class EndpointMetrics(NamedTuple):
     ejections: Counter
     unanswered: Counter
     probes: Counter
+    failing: Gauge
+    retries: Counter
+    resets: Counter
 
 
 class Metrics:
@@ -102,6 +105,15 @@ class Metrics:
                 "kproxy_unanswered_connections", "Clients that an endpoint kept waiting."
             ),
             self._counter("kproxy_endpoint_probes", "Times that an address was probed directly."),
+            self._gauge("kproxy_endpoints_failing", "Endpoints that have failed clients lately."),
+            self._counter(
+                "kproxy_connection_retries",
+                "Times that a connection was retried after its endpoint had failed it.",
+                ("ip_family", "cause"),
+            ),
+            self._counter(
+                "kproxy_dead_connections_reset", "Connections reset as their endpoint had gone."
+            ),
         )
         self._events: dict[Kind, Counter] = {
             Service: self._counter(f"{_RULES}_service_changes", "Service events.", ()),

@@ -1,4 +1,4 @@
-"""Reads and deletes conntrack entries, in the network namespace of the calling thread.
+"""Reads, labels and deletes conntrack entries, in the network namespace of the calling thread.
 
 Dumps are streams, so memory does not grow with the table. The kernel filters them by protocol
 (since Linux 5.8) and by status (5.15); the same tests here serve kernels that cannot. It is never
@@ -7,20 +7,23 @@ asked to filter by address: many kernels invert that test for IPv6.
 
 import errno
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 
-from kproxy.core.flows import Flow
+from kproxy.core.flows import Connection, Flow
 from kproxy.core.net import Address, Family, Protocol
 from kproxy.core.plan import TRANSLATED_LABEL, Frontend
 from kproxy.host import netlink
 from kproxy.host.netlink import attribute, nested
 
 # Names and numbers from linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_common.h.
-_GET, _DELETE = 0x101, 0x102
+_CHANGE, _GET, _DELETE = 0x100, 0x101, 0x102
 _TUPLE_ORIG, _TUPLE_REPLY, _STATUS, _PROTOINFO, _FILTER, _STATUS_MASK = 1, 2, 3, 4, 25, 26
-_ZONE, _LABELS = 18, 22
-_TUPLE_PROTO, _PROTO_NUM = 2, 1
+_ZONE, _LABELS, _LABELS_MASK = 18, 22, 23
+_TUPLE_IP, _TUPLE_PROTO, _PROTO_NUM, _SOURCE_PORT, _DESTINATION_PORT = 1, 2, 1, 2, 3
+# The attribute of the source address. That of the destination is the next.
+_SOURCE_IP = {Family.IPV4: 1, Family.IPV6: 3}
 _FILTER_ORIG_FLAGS, _FILTER_BY_PROTO_NUM = 1, 1 << 3
 _SEEN_REPLY, _DST_NAT = 1 << 1, 1 << 5
 # The state is the first of the protocol's attributes, behind three attribute headers.
@@ -29,9 +32,10 @@ _ESTABLISHED = {Protocol.TCP: 3, Protocol.SCTP: 4}
 # TIME_WAIT and CLOSE for TCP; CLOSED and SHUTDOWN_ACK_SENT for SCTP.
 _CLOSED = {Protocol.TCP: (7, 8), Protocol.SCTP: (1, 7)}
 
-# A batch of deletes is small, so that an error for each fits the receive buffer and packing holds
+# A batch of requests is small, so that an error for each fits the receive buffer and packing holds
 # the interpreter for well under a millisecond.
-_DELETES_PER_SEND = 128
+_REQUESTS_PER_SEND = 128
+_LABEL_BYTES = 16
 
 _PROTOCOLS = {protocol.value: protocol for protocol in Protocol}
 _ATTRIBUTE = struct.Struct("=HH")
@@ -68,15 +72,17 @@ def is_active(flow: Flow) -> bool:
 
 
 def is_labelled(flow: Flow) -> bool:
-    """Whether the entry has the label that kproxy's rules set when they translate.
+    """Whether the entry has the label that kproxy's rules set when they translate."""
+    return has_label(flow, TRANSLATED_LABEL)
 
-    Open vSwitch fills all of the label's bits with its own data, but only in zones of its own.
-    """
+
+def has_label(flow: Flow, label: int) -> bool:
+    # Open vSwitch fills every label with its own data, but only in zones of its own.
     found = netlink.attributes(flow.handle)
     if _LABELS not in found or _ZONE in found:
         return False
     words = memoryview(found[_LABELS]).cast("L")
-    index, bit = divmod(TRANSLATED_LABEL, 8 * words.itemsize)
+    index, bit = divmod(label, 8 * words.itemsize)
     return bool(words[index] >> bit & 1)
 
 
@@ -105,6 +111,37 @@ def reread(family: Family, flow: Flow) -> Flow | None:
             return None
 
 
+def find(family: Family, connections: Iterable[Connection]) -> dict[Connection, Flow]:
+    """The entries that these connections have in the default zone."""
+    found: dict[Connection, Flow] = {}
+    with netlink.Socket() as socket:
+        for each in connections:
+            request = netlink.message(_GET, netlink.ACK, netlink.NFPROTO[family], _tuple(each))
+            with suppress(FileNotFoundError):
+                for flow in parse(family, socket.query(request)):
+                    found[each] = flow
+    return found
+
+
+def delete_unanswered(family: Family, endpoint_ips: Mapping[Connection, bytes]) -> None:
+    """Delete each connection's entry, if it still leads to that address and is not accepted."""
+    for connection, ip in endpoint_ips.items():
+        # One at a time, so that no answer is likely to arrive between the read and the delete.
+        for flow in find(family, [connection]).values():
+            is_open = flow.answered and connection.destination.protocol is not Protocol.UDP
+            if flow.target.ip == ip and not is_open:
+                delete(family, [flow])
+
+
+def change_labels(family: Family, changed: Iterable[Flow], labels: Mapping[int, bool]) -> None:
+    """Set or clear labels. An entry that has gone, or has no room for labels, is skipped."""
+    values = _bits(label for label, is_set in labels.items() if is_set)
+    body = attribute(_LABELS, values) + attribute(_LABELS_MASK, _bits(labels))
+    nfproto = netlink.NFPROTO[family]
+    requests = (netlink.message(_CHANGE, 0, nfproto, _tuple(f.connection) + body) for f in changed)
+    _submit(requests, (errno.ENOENT, errno.ENOSPC))
+
+
 def delete(family: Family, stale: Iterable[Flow]) -> int:
     """Delete entries; return how many were still there.
 
@@ -112,16 +149,8 @@ def delete(family: Family, stale: Iterable[Flow]) -> int:
     """
     nfproto = netlink.NFPROTO[family]
     requests = (netlink.message(_DELETE, 0, nfproto, _handle(flow)) for flow in stale)
-    deleted = 0
-    with netlink.Socket() as socket:
-        while batch := list(islice(requests, _DELETES_PER_SEND)):
-            failures = socket.submit(b"".join(batch))
-            for _, error in failures:
-                # Some kernels answer EBUSY for as long as an entry is offloaded.
-                if error.errno not in (errno.ENOENT, errno.EBUSY):
-                    raise error
-            deleted += len(batch) - len(failures)
-    return deleted
+    # Some kernels answer EBUSY for as long as an entry is offloaded.
+    return _submit(requests, (errno.ENOENT, errno.EBUSY))
 
 
 def parse(family: Family, entries: Iterable[bytes]) -> Iterator[Flow]:
@@ -149,6 +178,40 @@ def parse(family: Family, entries: Iterable[bytes]) -> Iterator[Flow]:
             yield Flow(source, source_port, Frontend(ip, protocol, port), target, answered, entry)
     except struct.error:
         raise _malformed() from None
+
+
+def _submit(requests: Iterator[bytes], harmless: Container[int]) -> int:
+    """Send requests in batches; return how many succeeded."""
+    succeeded = 0
+    with netlink.Socket() as socket:
+        while batch := list(islice(requests, _REQUESTS_PER_SEND)):
+            failures = socket.submit(b"".join(batch))
+            for _, error in failures:
+                if error.errno not in harmless:
+                    raise error
+            succeeded += len(batch) - len(failures)
+    return succeeded
+
+
+def _tuple(connection: Connection) -> bytes:
+    client, destination = connection
+    source = _SOURCE_IP[Family.of(client.ip)]
+    addresses = attribute(source, client.ip), attribute(source + 1, destination.ip)
+    ports = (
+        attribute(_PROTO_NUM, bytes([destination.protocol])),
+        attribute(_SOURCE_PORT, client.port.to_bytes(2)),
+        attribute(_DESTINATION_PORT, destination.port.to_bytes(2)),
+    )
+    return nested(_TUPLE_ORIG, nested(_TUPLE_IP, *addresses), nested(_TUPLE_PROTO, *ports))
+
+
+def _bits(labels: Iterable[int]) -> bytes:
+    data = bytearray(_LABEL_BYTES)
+    words = memoryview(data).cast("L")
+    for label in labels:
+        index, bit = divmod(label, 8 * words.itemsize)
+        words[index] |= 1 << bit
+    return bytes(data)
 
 
 def _dump(family: Family, filters: bytes) -> Iterator[Flow]:

@@ -76,8 +76,17 @@ class Connection:
         except FileNotFoundError:
             return []
         except OSError:
-            self._socket.close()
-            self._socket = netlink.Socket()
+            self._reopen()
+            raise
+
+    def stream(self, request: bytes) -> Iterator[dict[int, bytes]]:
+        """Like `ask`, for a dump that may be abandoned before its end."""
+        try:
+            yield from map(netlink.attributes, self._socket.query(request))
+        except FileNotFoundError:
+            return
+        except (OSError, GeneratorExit):
+            self._reopen()
             raise
 
     def ask_whole(self, request: bytes, containing: bytes = b"") -> list[dict[int, bytes]]:
@@ -120,6 +129,10 @@ class Connection:
             self.commit([message(DELETE_TABLE, 0, family, name)])
             return True
         return False
+
+    def _reopen(self) -> None:
+        self._socket.close()
+        self._socket = netlink.Socket()
 
     def _generation(self) -> int:
         (answer,) = self.ask(netlink.message(_GET_GENERATION, netlink.ACK, 0))

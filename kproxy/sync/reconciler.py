@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from kproxy.backends.base import Backend, SupportingRules
-from kproxy.core import ejection, fallbacks
+from kproxy.core import endpoint_health, fallbacks
 from kproxy.core.applied import Applied, Synced
 from kproxy.core.cluster import Batch
 from kproxy.core.least_connections import CatchUp
@@ -59,7 +59,7 @@ class Reconciler:
         # The Services whose desired plan, or whose slices, may differ from the applied ones.
         self._pending: set[Key] = set()
         self._refused: dict[Key, _Refused] = {}
-        self._ejections_renewed = 0.0
+        self._lease_renewed = 0.0
 
     def sync(self, batch: Batch) -> Synced | Failed:
         """Take in a batch, and make one attempt to write all that is pending."""
@@ -71,7 +71,7 @@ class Reconciler:
         # A refused Service keeps the slices of its older rules, if it has any.
         kept = {key for key in self._refused if key in before.slices}
         slices = {key: self._planner.slices(key) for key in self._pending - kept}
-        after = before.after(batch.node, changes, slices, self._refused)
+        after = before.after(batch.node, changes, slices, self._refused, batch.health)
         full = batch.node != self._applied_node
         plans = dict(sorted(after.plans.items())) if full else {a.key: a for _, a in changes if a}
         for rules in () if self.applied else self._supporting:
@@ -87,18 +87,22 @@ class Reconciler:
             return self._failed(error, batch.node, plans, full=full)
         self.applied, self._applied_node = after, batch.node
         self._pending.clear()
-        if after.ejected and (full or after.ejected is not before.ejected):
-            self._renew_ejections()
+        if after.health and (full or any(change.key in after.health for change in changes)):
+            self._hold_lease(True)
         if full or after.health_check_ports is not before.health_check_ports:
             self.maintain(thoroughly=True)
-        return Synced(after, changes, gone, full)
+        old_slices = {key: before.slices[key] for key in slices if key in before.slices}
+        return Synced(after, changes, gone, full, old_slices)
 
     def maintain(self, thoroughly: bool = False) -> bool:
         """Renew the leases and repair the supporting rules; say whether any had been damaged."""
         if not (applied := self.applied):
             return False
-        if applied.ejected and time.monotonic() > self._ejections_renewed + ejection.RENEW_SECONDS:
-            self._renew_ejections()
+        if (
+            applied.health
+            and time.monotonic() > self._lease_renewed + endpoint_health.RENEW_SECONDS
+        ):
+            self._hold_lease(True)
         repaired = [rules.update(applied, thoroughly=thoroughly) for rules in self._supporting]
         return any(repaired)
 
@@ -127,6 +131,8 @@ class Reconciler:
 
     def close(self) -> None:
         """Call it once the worker has stopped, and before the node's lock is released."""
+        if self.applied and self.applied.health:
+            self._hold_lease(False)
         for rules in self._supporting:
             rules.close()
 
@@ -178,13 +184,13 @@ class Reconciler:
         if self._applied_node is not None:
             self._backend.remove_unused()
 
-    def _renew_ejections(self) -> None:
-        """Keep ejected endpoints out. Should this fail, the kernel lets them back in by itself."""
-        self._ejections_renewed = time.monotonic()
+    def _hold_lease(self, held: bool) -> None:
+        """Keep failing endpoints out, or let them in. Should this fail, the lease runs out."""
+        self._lease_renewed = time.monotonic()
         try:
-            self._backend.renew_ejections()
+            self._backend.hold_health_lease(held)
         except (SyncError, OSError) as error:
-            log.warning("cannot keep ejected endpoints out: %s", error)
+            log.warning("cannot renew or end the lease of endpoint health: %s", error)
 
     def _desired(self, node: NodePlan, key: Key) -> ServicePlan | None:
         plan = self._planner.plans.get(key)

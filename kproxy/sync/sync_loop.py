@@ -5,7 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import count
 from typing import Protocol
 
@@ -64,7 +64,7 @@ class SyncLoop:
         self._pacer = Pacer(min_sync_period, max_retry=sync_period)
         self._repairs, self._repairing = RepairLimiter(), asyncio.Lock()
         self._slow_lines, self._emptied_lines = LogLimiter(1), LogLimiter(10)
-        self._wanted = asyncio.Event()
+        self._wanted, self._urgent = asyncio.Event(), asyncio.Event()
         self._requested_at: float | None = None
         self._trigger_times: deque[float] = deque(maxlen=_MAX_TRIGGER_TIMES)
         # The monotonic time of the oldest request that no sync has served yet.
@@ -74,8 +74,13 @@ class SyncLoop:
         # Set once a sync has succeeded, and once one has ended in any way.
         self.first_sync, self.first_attempt = asyncio.Event(), asyncio.Event()
 
-    def request(self) -> None:
-        """Ask for a sync. Requests that come before it starts share it."""
+    def request(self, *, urgent: bool = False) -> None:
+        """Ask for a sync. Requests that come before it starts share it.
+
+        An urgent one is for a client that waits, and is not paced.
+        """
+        if urgent:
+            self._urgent.set()
         self._metrics.last_queued.set_to_current_time()
         if not self._wanted.is_set():
             self._wanted.set()
@@ -104,8 +109,10 @@ class SyncLoop:
             await self._wanted.wait()
             self.waiting_since = self.waiting_since or self._requested_at
             if delay := self._pacer.delay(time.monotonic()):
-                await asyncio.sleep(delay)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._urgent.wait(), delay)
             self._wanted.clear()
+            self._urgent.clear()
             await self._sync(tracker.drain(), listener)
 
     async def _sync(self, batch: Batch, listener: SyncListener) -> None:

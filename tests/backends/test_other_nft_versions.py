@@ -8,9 +8,10 @@ from hack.testbed import releases
 from kproxy.backends.nftables import render
 from kproxy.backends.nftables.backend import NftablesBackend, Session
 from kproxy.backends.nftables.render import parse_chains
+from kproxy.config.settings import EndpointHealthMode
 from kproxy.core.applied import Synced
 from kproxy.core.net import Family
-from kproxy.endpoint_health.observer import Observer
+from kproxy.endpoint_health.table import Table
 from kproxy.netfilter.nft import chains
 from kproxy.sync.reconciler import Reconciler
 from tests.histories import History
@@ -20,9 +21,13 @@ RUNTIME_ELEMENTS = {
     "lease": "0 timeout 1m",
     "priorities": "7 timeout 1m : 1:2",
     "sticky-clients-": "{client} timeout 1h : e123:4567",
-    "waiting": "{ip} . {ip} . tcp timeout 1m",
-    "udp-ports": "{ip} . 53 timeout 1m",
-    "findings": "{ip} . 5 timeout 1m",
+    "waiting|refused": "{ip} . 1 . {ip} . 2 . {ip} timeout 1m",
+    "refusal-counts": "{ip} . 1 . {ip} . 2 limit rate 1/minute burst 3 packets timeout 1m",
+    "answering": "{ip} . 53 . udp timeout 1m",
+    "answered": "{ip} . {ip} . 53 . udp timeout 1m",
+    "retrying": "{ip} . {ip} . 53 timeout 1m",
+    "keepalives": "7 timeout 1m : 6",
+    "heartbeat": "{ip} timeout 1m",
 }
 
 
@@ -44,13 +49,13 @@ def fill(netns, seed):
         reconciler = Reconciler(backend)
         assert all(isinstance(reconciler.sync(history.batch()), Synced) for _ in range(20))
         written.append((backend, *history.fresh_start()))
-        Observer(family).install()
+        Table(family, EndpointHealthMode.EJECT).install()
     commands, listed = [], netns.run("nft", "--terse", "list", "ruleset")
     for table, body in tables(listed):
         ip = "2001:db8::1" if table.startswith("ip6") else "192.0.2.1"
         words = {"ip": ip, "client": ip if ":" in ip else f"{ip} . 1 . 2"}
         for start, element in RUNTIME_ELEMENTS.items():
-            for name in re.findall(rf"^\t(?:set|map) ({start}\S*)", body, re.MULTILINE):
+            for name in re.findall(rf"^\t(?:set|map) ((?:{start})\S*)", body, re.MULTILINE):
                 commands.append(f"add element {table} {name} {{ {element.format(**words)} }}")
     netns.run("nft", "-f", "-", input="\n".join(commands))
     return written
@@ -87,9 +92,16 @@ def test_a_saved_ruleset_loads_and_is_then_repaired(netns, version):
         return sorted(re.sub(r"expires \w+|elements = |[{},]", "", listed).split())
 
     with netns.entered():
-        written = fill(netns, seed=1)
+        written = fill(netns, seed=237)
         saved = netns.run(*nft, "list", "ruleset")
-        features = ("range-endpoints", "turns-for", "jhash", "eject-", "e123:4567", "kproxy-health")
+        features = (
+            "range-endpoints",
+            "turns-for",
+            "jhash",
+            "chain health-",
+            "e123:4567",
+            "kproxy-health",
+        )
         assert [feature for feature in features if feature not in saved] == []
         netns.run(*nft, "-f", "-", input=f"flush ruleset\n{saved}")
         assert without_clocks(netns.run(*nft, "list", "ruleset")) == without_clocks(saved)

@@ -4,9 +4,9 @@ import pytest
 
 from kproxy.core.balancing import shares
 from kproxy.core.cluster import first_batch
-from kproxy.core.ejection import EndpointHealth, Silence
-from kproxy.core.net import Family, parse_ip
-from kproxy.core.objects import EndpointSlice, Node, Service
+from kproxy.core.endpoint_health import Cause, Failure, ServiceHealth, Severity
+from kproxy.core.net import Address, Family, Protocol, parse_ip
+from kproxy.core.objects import EndpointSlice, Key, Node, Service
 from kproxy.core.plan import Algorithm, Capabilities, ListLimits
 from kproxy.core.planner import Planner
 from kproxy.core.proxy_config import ProxyConfig
@@ -97,8 +97,9 @@ def test_a_node_whose_endpoints_all_weigh_nothing_fails_its_health_check_but_ser
     ("answering", "expected"), [(2, {2: 25, 3: 75}), (4, {1: 50, 2: 12, 3: 38})]
 )
 def test_ejection_keeps_the_others_weights_and_needs_an_answer_from_one_in_use(answering, expected):
-    silent = {parse_ip("10.244.0.1"): Silence(0, "")}
-    health = EndpointHealth(silent, frozenset({parse_ip(f"10.244.0.{answering}")}))
+    first, other = (Address(parse_ip(f"10.244.0.{number}"), 8080) for number in (1, answering))
+    failure = Failure(Protocol.TCP, first, 0, Cause.REFUSED, Severity.CONFIRMED)
+    health = (ServiceHealth(Key("ns", "web"), Family.IPV4, (failure,), frozenset({other})),)
     endpoints = (endpoint(number, weight) for number, weight in enumerate("4130", 1))
     assert percent(plans(service(), *endpoints, health=health)["web"]) == expected
 

@@ -6,7 +6,7 @@ import pytest
 
 
 @pytest.mark.long
-def test_the_demo_shows_the_spread_a_scale_down_and_the_client_address(isolated, pytestconfig):
+def test_the_demo_shows_the_spread_a_scale_down_and_a_crash(isolated, pytestconfig):
     rules_before = subprocess.check_output(["nft", "list", "ruleset"])
     output = subprocess.check_output(
         [sys.executable, "-m", "hack.demo"], cwd=pytestconfig.rootpath, text=True

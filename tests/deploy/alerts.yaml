@@ -177,4 +177,4 @@ tests:
         alertname: KproxyEndpointsEjected
         exp_alerts:
           - exp_labels: {job: kproxy, instance: bad, severity: warning}
-            exp_annotations: {summary: Endpoints that are ready do not answer bad.}
+            exp_annotations: {summary: Endpoints that are ready fail the clients of bad.}

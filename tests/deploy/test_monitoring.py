@@ -85,7 +85,7 @@ def test_each_alert_fires_when_it_should_and_links_to_what_to_do(tmp_path):
 
 
 @pytest.mark.only_in_mode("nftables")
-@pytest.mark.flags("--service-metrics", "--endpoint-health=observe")
+@pytest.mark.flags("--service-metrics")
 def test_prometheus_has_data_for_every_panel_and_no_alert(cluster, prometheus):
     served, empty = cluster.service(), cluster.service()
     ports = [objects.port(ECHO_PORTS[0])]

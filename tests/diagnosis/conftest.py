@@ -56,7 +56,9 @@ def doctor(call):
         shown = {
             f["check"]: f"{f['status']}: {f['cause']} {f['nextStep']}"
             for f in findings
-            if f["status"] != "ok" or f["check"] == "health port"
+            if (f["status"] != "ok" or f["check"] == "health port")
+            # Whether the daemon has seen a staged fault yet is a matter of timing.
+            and f["check"] != "endpoint health"
         }
         assert all(f["nextStep"] for f in findings if f["status"] in ("warn", "fail"))
         # Most tests have no DNS Service.

@@ -180,6 +180,15 @@ def test_no_connection_fails_while_the_deployment_is_rolled(cluster, workload):
     assert len(cluster.pods(NAMESPACE, "app=web")) == 2
 
 
+def test_no_connection_is_refused_though_pods_close_their_port_on_sigterm(workload):
+    # The first roll brings in such pods. A connection in a closing port's accept queue is reset,
+    # and no proxy can retry it.
+    workload.replace_pods("CLOSE_ON_SIGTERM=1")
+    with workload.without_failures(allowed="reset by peer|Broken pipe|closed connection"):
+        workload.replace_pods("CLOSE_ON_SIGTERM=2")
+        workload.replace_pods("CLOSE_ON_SIGTERM-")
+
+
 def test_no_connection_fails_while_kproxy_is_rolled(cluster, workload):
     old = pod_names(cluster)
     with workload.without_failures(f"http://{LOAD_BALANCER_IP}"):

@@ -1,6 +1,7 @@
 """The Deployment, its Services and their clients."""
 
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -53,23 +54,27 @@ class Workload:
     def get_from_pod(self, url: str) -> str:
         return self.kubectl("exec", "client", "--", "python3", "/pods/client.py", "get", url)
 
-    def replace_pods(self) -> None:
-        """Roll the Deployment, and wait until the old pods are gone."""
+    def replace_pods(self, *environment: str) -> None:
+        """Roll the Deployment, by any change to its environment, until the old pods are gone."""
         old = [pod["metadata"]["name"] for pod in self._cluster.pods(NAMESPACE, "app=web")]
-        self.kubectl("rollout", "restart", "deployment/web")
+        action = ("set", "env") if environment else ("rollout", "restart")
+        self.kubectl(*action, "deployment/web", *environment)
         self._cluster.await_rollout(NAMESPACE, "deployment/web")
         self.kubectl("wait", "--for=delete", f"--timeout={DEADLINE}s", "pod", *old)
 
     @contextmanager
-    def without_failures(self, *more_urls: str) -> Iterator[None]:
-        """Meanwhile a pod keeps connecting to the ClusterIP, and an outsider to the NodePorts."""
+    def without_failures(self, *more_urls: str, allowed: str = "") -> Iterator[None]:
+        """Meanwhile a pod keeps connecting to the ClusterIP, and an outsider to the NodePorts.
+
+        `allowed` is a pattern for failures that do not count.
+        """
         cluster = self._cluster
         in_pod = ["env", *cluster.environment, "kubectl", "exec", "-i", "-n", NAMESPACE, "client"]
-        in_pod += ["--", "python3", "/pods/client.py", "load", f"http://{self.cluster_ip}"]
+        in_pod += ["--", "python3", "/pods/client.py", "load", *[f"http://{self.cluster_ip}"] * 4]
         outside = [sys.executable, str(PODS / "client.py"), "load", *self._node_port_urls()]
         with ExitStack() as stack:
-            stack.enter_context(_load(cluster.control_plane.node, in_pod))
-            stack.enter_context(_load(cluster.outside, [*outside, *more_urls]))
+            stack.enter_context(_load(cluster.control_plane.node, in_pod, allowed))
+            stack.enter_context(_load(cluster.outside, [*outside, *more_urls], allowed))
             yield
 
     def _node_port_urls(self) -> list[str]:
@@ -82,7 +87,7 @@ def answers(client: Namespace, address: str, port: int = 80) -> set[str]:
 
 
 @contextmanager
-def _load(host: Namespace, command: list[str]) -> Iterator[None]:
+def _load(host: Namespace, command: list[str], allowed: str) -> Iterator[None]:
     with host.entered():
         client = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     with client:
@@ -90,6 +95,6 @@ def _load(host: Namespace, command: list[str]) -> Iterator[None]:
         yield
         assert client.poll() is None, "the client ended early"
         report = json.loads(client.communicate(timeout=DEADLINE)[0])
-    print(f"{report['connections']} connections from {host.name}")
-    assert report["failures"] == []
+    print(f"{report['connections']} connections from {host.name}; failed: {report['failures']}")
+    assert [each for each in report["failures"] if not (allowed and re.search(allowed, each))] == []
     assert report["connections"] > 1

@@ -1,304 +1,230 @@
-"""The monitor's timers and its rules of evidence, on a virtual clock.
-
-tests/faults/test_endpoint_health.py shows the same monitor with real packets.
-"""
+"""The timers and limits of endpoint health, on a virtual clock."""
 
 import asyncio
 from contextlib import asynccontextmanager
-from types import SimpleNamespace
-from unittest.mock import create_autospec
+from functools import wraps
+from unittest.mock import Mock
 
 import pytest
 
-from kproxy.core.ejection import EndpointHealth, Member, Silence
-from kproxy.core.net import Family, Protocol
-from kproxy.endpoint_health import monitor, prober
-from kproxy.endpoint_health.observer import MAX_WAITING, Waiting
-from kproxy.endpoint_health.report import Report
-from kproxy.worker import Worker
-from tests.flow_plans import endpoint, frontend, port, routed, service, to
+from kproxy.config.settings import EndpointHealthMode
+from kproxy.core import failures
+from kproxy.core.endpoint_health import Cause, Severity
+from kproxy.core.flows import Connection
+from kproxy.core.net import Address, Family, Protocol, parse_ip
+from kproxy.core.plan import Frontend
+from kproxy.endpoint_health import monitor, rules, silence
+from kproxy.endpoint_health.retry_counts import RetryCounts
+from kproxy.endpoint_health.table import Attempt
+from kproxy.sync.reconciler import Reconciler
+from tests.objects import Objects
+from tests.sync.fake_backend import FakeBackend
 from tests.virtual_time import Clock, running
 
-NODES = {
-    endpoint("10.244.1.1"): "node-a",
-    **{endpoint(f"10.244.2.{number}"): "node-b" for number in (1, 2, 3)},
-}
-A, B1, B2, B3 = (address.ip for address in NODES)
-PORT = port(routed(frontend("10.96.0.10", 80), to(*NODES)))
+CLIENT = parse_ip("10.244.9.9")
+A, B, C, D = (Address(parse_ip(f"10.244.0.{host}"), 8080) for host in range(1, 5))
 
 
-class Node:
-    """Stands in for all that is around the monitor: its table, the pods and what is applied."""
+class Node(Objects):
+    """A monitor and a real reconciler, over a table and a network that a test fills in."""
 
-    def __init__(self, clock):
-        self.clock = clock
-        self.report = create_autospec(Report, instance=True)
-        self.pool = list(NODES)
-        # How long each address takes to answer a probe. One that is missing never does.
-        self.latency = dict.fromkeys((A, B1, B2, B3), 0.001)
-        # When each client began to wait, and when each endpoint last answered a client.
-        self.waits, self.answers = {}, {}
-        self.error = None
-        self.saved = self.published = EndpointHealth()
-        self.probes = []
+    def __init__(self, monkeypatch, level):
+        super().__init__()
+        self.clock, self._reconciler = Clock(), Reconciler(FakeBackend())
+        self.clock.now = 1000.0
+        # What each endpoint makes of a probe, and when it last answered a client.
+        self.accepts, self.answers, self.probes = {}, {}, []
+        self.known_clients, self.sent, self.moves = set(), {}, []
+        for module in (monitor, silence):
+            monkeypatch.setattr(module, "time", self.clock)
+        monkeypatch.setattr(monitor.prober, "probe", self._probe)
+        monkeypatch.setattr(silence.conntrack, "find", lambda *_: {})
+        monkeypatch.setattr(silence.conntrack, "delete_unanswered", self._delete)
+        self.monitor = monitor.Monitor(Family.IPV4, level, self, Mock(), self._publish)
+        self.serve(A, B, C, D)
+
+    def serve(self, *endpoints, protocol="TCP", **spec):
+        self.add("web", 1, ports=[{"port": 80, "protocol": protocol}], **spec)
+        self.set_endpoints("web", *(str(each).partition(":")[0] for each in endpoints))
+        self.sync()
+
+    def sync(self):
+        self.monitor.synced(self._reconciler.sync(self.tracker.drain()))
+
+    def fail(self, endpoint, cause=Cause.NO_ANSWER):
+        placement = self.monitor.place(connection(), endpoint)
+        self.monitor.failed(placement, cause, self.clock.now, CLIENT)
+
+    def severities(self):
+        found = (each for health in self.monitor.health.values() for each in health.failures)
+        return {each.endpoint: each.severity for each in found}
+
+    def ejected(self):
+        return {ip for ips in self._reconciler.applied.ejected.values() for ip in ips}
+
+    def send_syn(self, endpoint, port=1):
+        self.sent[Attempt(connection(port), endpoint.ip)] = self.clock.now
 
     @asynccontextmanager
-    async def monitored(self):
-        watcher = monitor.Monitor(Family.IPV4, Worker(), self, self.report)
-        watcher.synced(self)
-        assert await watcher.start(lambda health: setattr(self, "published", health))
-        async with running(watcher.run()):
+    async def watching(self):
+        async def mark_retrying(_):
+            pass
+
+        async def repeat(step):
+            while True:
+                await step()
+
+        parts = self, self.monitor, Mock(), RetryCounts(), mark_retrying
+        poll = silence.Silence(Family.IPV4, Protocol.TCP, *parts).poll
+        async with running(repeat(self.monitor.recheck)), running(repeat(poll)):
             yield
 
-    @property
-    def silent(self):
-        return set(self.published.silent)
+    def waiting(self, protocol):
+        ages = {attempt: self.clock.now - at for attempt, at in self.sent.items()}
+        return {each: age for each, age in ages.items() if age < rules.WAITING_SECONDS}, True
 
-    def leave_waiting(self, ip, protocol=Protocol.TCP, client=0):
-        self.waits[Waiting(client.to_bytes(4), ip, protocol)] = self.clock.now
+    def last_answer(self, protocol, endpoint):
+        return self.clock.now - self.answers[endpoint] if endpoint in self.answers else None
 
-    async def lose(self, ip):
-        """Cut an endpoint off while a client tries it; return how long it took to be found."""
-        del self.latency[ip]
-        self.leave_waiting(ip)
-        return await self.clock.seconds_until(lambda: ip in self.silent)
+    def has_answered(self, protocol, endpoint, client):
+        return endpoint in self.known_clients
 
-    async def restore(self, ip, latency=0.001):
-        """Let an endpoint answer again; return how long it stayed out."""
-        self.latency[ip] = latency
-        return await self.clock.seconds_until(lambda: ip not in self.silent)
+    def _publish(self, health):
+        self.tracker.health = health
+        asyncio.get_running_loop().call_soon(self.sync)
 
-    # The prober.
+    async def _probe(self, protocol, target, seconds):
+        self.probes.append(target)
+        if target not in self.accepts:
+            await asyncio.sleep(seconds)
+        return self.accepts.get(target)
 
-    async def probe(self, targets, seconds, stop):
-        self.probes += [target.ip for target in targets]
-        taken = {target.ip: self.latency.get(target.ip, seconds) for target in targets}
-        await asyncio.sleep(min(max(taken.values()), seconds))
-        return {ip: latency for ip, latency in taken.items() if latency < seconds}
+    def _delete(self, family, endpoint_ips):
+        self.moves += [round(self.clock.now - 1000, 1)] * len(endpoint_ips)
 
-    # What is applied.
 
-    def members(self, ips, nodes):
-        return [
-            Member(address, NODES[address], service(PORT), PORT, tuple(self.pool), False)
-            for address in self.pool
-            if address.ip in ips or NODES[address] in nodes
-        ]
-
-    def count_nodes(self):
-        return 2
-
-    # The observer.
-
-    def waiting(self):
-        if self.error:
-            raise self.error
-        return {each: self.clock.now - since for each, since in self.waits.items()}
-
-    def last_answers(self, ips):
-        ages = {ip: self.clock.now - at for ip, at in self.answers.items() if ip in ips}
-        return {ip: age for ip, age in ages.items() if age < 10}
-
-    def forget_waiting(self):
-        self.waits.clear()
-
-    def save(self, health):
-        self.saved = health
-
-    def load(self):
-        return self.saved
-
-    def install(self):
-        pass
-
-    def has_answered(self, waits):
-        return False
-
-    def answers_udp(self, endpoints):
-        return any(address.ip in self.answers for address in endpoints)
-
-    def overflowed(self):
-        return False
+def connection(port=1):
+    return Connection(Address(CLIENT, port), Frontend(parse_ip("10.96.0.1"), Protocol.TCP, 80))
 
 
 @pytest.fixture
 def node(monkeypatch):
-    node = Node(Clock())
-    monkeypatch.setattr(monitor, "time", node.clock)
-    monkeypatch.setattr(prober, "probe", node.probe)
-    # The poller waits on this event in its thread. Here it returns, and the loop does the waiting.
-    event = SimpleNamespace(wait=lambda seconds: True, set=lambda: None)
-    monkeypatch.setattr(monitor, "threading", SimpleNamespace(Event=lambda: event))
-    return node
+    return Node(monkeypatch, EndpointHealthMode.EJECT)
 
 
-def monitored(scenario):
-    """Make a test of a coroutine function, which runs beside a monitor."""
+def on_virtual_clock(test):
+    @wraps(test)
+    def run(node, **arguments):
+        async def scenario():
+            async with node.watching():
+                await test(node, **arguments)
 
-    def test(node):
-        async def main():
-            async with node.monitored():
-                await scenario(node)
+        node.clock.run(scenario())
 
-        node.clock.run(main())
-
-    return test
-
-
-@monitored
-async def test_nothing_is_probed_while_clients_are_answered_in_time(node):
-    for _ in range(100):
-        node.leave_waiting(B1)
-        await asyncio.sleep(0.14)
-        node.forget_waiting()
-    assert node.probes == []
+    return run
 
 
-@monitored
-async def test_a_dead_endpoint_is_found_before_its_client_resends_the_syn(node):
-    assert await node.lose(B1) < 0.8
-    assert node.silent == {B1}
-    assert node.published.answering == {A, B2, B3}
-    await node.clock.seconds_until(lambda: node.saved == node.published, limit=0.1)
+@on_virtual_clock
+async def test_one_failure_never_makes_an_endpoint_down_and_is_forgotten(node):
+    node.fail(A)
+    await asyncio.sleep(failures.FORGET_SECONDS - 1)
+    assert node.severities() == {A: Severity.FAILING}
+    assert await node.clock.seconds_until(lambda: not node.severities()) < 2
 
 
-@monitored
-async def test_one_wait_for_a_live_endpoint_is_counted_and_probed_once(node):
-    node.leave_waiting(B1)
-    await asyncio.sleep(20)
-    assert (node.probes, node.silent) == ([B1], set())
-    assert sum(call.args[0] for call in node.report.unanswered.call_args_list) == 1
-
-
-@monitored
-async def test_many_waiting_clients_cause_at_most_a_probe_a_second(node):
-    for client in range(100):
-        node.leave_waiting(B1, client=client)
-        await asyncio.sleep(0.1)
-    assert 8 <= len(node.probes) <= 10
-
-
-@monitored
-async def test_an_endpoint_that_flaps_stays_out_twice_as_long_each_time(node):
-    for least in (0, 5, 10, 20):
-        await node.lose(B1)
-        assert least - 0.2 < await node.restore(B1) < least + 1.2
-
-
-@monitored
-async def test_flaps_are_forgotten_after_ten_minutes(node):
-    for _ in range(3):
-        await node.lose(B1)
-        await node.restore(B1)
-    await asyncio.sleep(601)
-    await node.lose(B1)
-    assert await node.restore(B1) < 1.2
-
-
-@monitored
-async def test_clients_may_try_again_after_five_minutes_of_unanswered_probes(node):
-    await node.lose(B1)
-    assert 299 < await node.clock.seconds_until(lambda: not node.silent, limit=400) < 304
-    assert node.published == EndpointHealth()
-
-
-@monitored
-async def test_an_answer_to_a_client_ends_a_silence_although_probes_fail(node):
-    await node.lose(B1)
-    await asyncio.sleep(5)
-    node.answers[B1] = node.clock.now
-    assert await node.clock.seconds_until(lambda: not node.silent) < 3.2
-
-
-@monitored
-async def test_an_endpoint_that_leaves_its_service_is_forgotten(node):
-    await node.lose(B1)
-    node.pool = [address for address in node.pool if address.ip != B1]
-    assert await node.clock.seconds_until(lambda: not node.silent) < 1.2
-
-
-@monitored
-async def test_a_slow_endpoint_is_taken_for_dead_only_once(node):
-    await node.lose(B1)
-    await node.restore(B1, latency=0.7)
-    await asyncio.sleep(2)
+@on_virtual_clock
+async def test_refused_probes_make_it_down_and_an_accepted_one_brings_it_back(node):
+    node.accepts[A] = False
+    node.fail(A, Cause.REFUSED)
+    assert (
+        1.5 <= await node.clock.seconds_until(lambda: node.severities()[A] >= Severity.DOWN) < 2.6
+    )
     node.probes.clear()
-    node.leave_waiting(B1)
     await asyncio.sleep(10)
-    assert node.probes == [B1]
-    assert node.report.silent.call_count == 1
+    assert len(node.probes) == 5
+    node.accepts[A] = True
+    assert await node.clock.seconds_until(lambda: not node.severities()) < 4
 
 
-@monitored
-async def test_probes_prove_nothing_once_an_endpoint_has_answered_a_client_during_one(node):
-    del node.latency[B1]
-    node.leave_waiting(B1)
-    await node.clock.seconds_until(lambda: node.probes)
-    await asyncio.sleep(0.1)
-    node.answers[B1] = node.clock.now
-    await asyncio.sleep(30)
-    node.leave_waiting(B1, client=1)
-    await asyncio.sleep(5)
-    assert (node.probes, node.report.silent.call_count) == ([B1, B1], 0)
+@on_virtual_clock
+async def test_an_endpoint_that_answers_others_is_never_down_nor_probed_for_long(node):
+    for _ in range(50):
+        node.fail(A)
+        await asyncio.sleep(0.1)
+        node.answers[A] = node.clock.now
+        await asyncio.sleep(0.1)
+        assert node.severities()[A] < Severity.DOWN
+    assert node.severities() == {A: Severity.INTERMITTENT}
+    assert len(node.probes) == 1
 
 
-@monitored
-async def test_a_udp_endpoint_is_silent_only_if_its_service_answers_at_all(node):
-    del node.latency[B1]
-    node.leave_waiting(B1, Protocol.UDP)
-    await asyncio.sleep(5)
-    assert (node.probes, node.silent) == ([B1], set())
-    node.answers[A] = node.clock.now
-    node.leave_waiting(B1, Protocol.UDP, client=1)
-    await node.clock.seconds_until(lambda: node.silent == {B1}, limit=1)
+@pytest.mark.parametrize(
+    ("cause", "answered", "is_ejected"),
+    [
+        (Cause.NO_ANSWER, "this client", True),
+        (Cause.NO_ANSWER, "another", False),
+        (Cause.NO_ANSWER, "nobody", False),
+        (Cause.REJECTED, "nobody", False),
+        (Cause.REFUSED, "nobody", True),
+        (Cause.REFUSED, "another", False),
+    ],
+)
+@on_virtual_clock
+async def test_only_what_no_policy_explains_gets_it_ejected(node, cause, answered, is_ejected):
+    node.answers = dict.fromkeys([B] if answered == "nobody" else [A, B], node.clock.now - 5)
+    node.known_clients = {A} if answered == "this client" else set()
+    for _ in range(3):
+        node.fail(A, cause)
+        await asyncio.sleep(1)
+    assert node.ejected() == ({A.ip} if is_ejected else set())
 
 
-@monitored
-async def test_two_silent_endpoints_condemn_the_rest_of_their_node_if_it_is_silent_too(node):
-    del node.latency[B3]
-    await node.lose(B1)
-    await asyncio.sleep(5)
-    assert node.silent == {B1}
-    await node.lose(B2)
-    await node.clock.seconds_until(lambda: node.silent == {B1, B2, B3}, limit=1)
+@on_virtual_clock
+async def test_the_records_and_the_probes_of_a_large_failure_are_bounded(node):
+    endpoints = [Address(bytes((10, 244, n >> 8, n & 255)), 8080) for n in range(1, 301)]
+    node.serve(*endpoints)
+    for each in endpoints:
+        node.fail(each)
+    await asyncio.sleep(1.9)
+    assert len(node.severities()) == len(set(node.probes)) == failures.MAX_PER_SERVICE
 
 
-@monitored
-async def test_two_silent_endpoints_leave_a_live_one_on_their_node_in_use(node):
-    await node.lose(B1)
-    await node.lose(B2)
-    await asyncio.sleep(5)
-    assert node.silent == {B1, B2}
+@pytest.mark.parametrize("resends", [(1, 2, 4, 8), (1, 1, 1, 1, 1, 2, 4, 8)], ids=["old", "6.5"])
+@on_virtual_clock
+async def test_each_endpoint_gets_longer_to_answer_than_the_last(node, resends):
+    node.serve(*(Address(bytes((10, 244, 0, n)), 8080) for n in range(1, 9)))
+    for seconds in resends:
+        node.send_syn((A, B, C, D)[len(node.moves)])
+        await asyncio.sleep(seconds)
+    assert len(node.moves) == 3
+    for move, resend in zip(node.moves, (1, 3, 7), strict=True):
+        assert resend - 0.5 <= move < resend
 
 
-@monitored
-async def test_a_flood_is_discarded_and_the_monitor_goes_on_after_a_pause(node):
-    for client in range(MAX_WAITING + 1):
-        node.leave_waiting(B1, client=client)
-    await node.clock.seconds_until(lambda: not node.waits, limit=0.3)
-    assert (node.probes, node.report.overflowed.call_count) == ([], 1)
-    assert 2 < await node.lose(B1) < 3
+@on_virtual_clock
+async def test_after_a_late_answer_the_first_move_is_skipped_for_a_minute(node):
+    node.serve(A)
+    node.send_syn(A)
+    await asyncio.sleep(1.5)
+    node.sent.clear()
+    await asyncio.sleep(1)
+    node.serve(A, B)
+    node.send_syn(A, port=2)
+    await asyncio.sleep(2)
+    node.sent.clear()
+    await asyncio.sleep(62)
+    assert node.moves == []
+    node.send_syn(A, port=3)
+    await asyncio.sleep(1)
+    assert len(node.moves) == 1
 
 
-def test_an_error_from_the_kernel_is_logged_sparingly_and_outlasted(node, caplog):
-    async def scenario():
-        async with node.monitored():
-            node.error = OSError("no buffer space")
-            await asyncio.sleep(10)
-            node.error = None
-            await node.lose(B1)
-
-    node.clock.run(scenario())
-    assert caplog.text.count("no buffer space") == 5
-
-
-def test_an_earlier_daemons_findings_hold_from_the_start_and_keep_their_age(node):
-    del node.latency[B1]
-    node.saved = EndpointHealth({B1: Silence(int(node.clock.time()) - 290, "")}, frozenset({A}))
-
-    async def scenario():
-        async with node.monitored():
-            assert node.silent == {B1}
-            return await node.clock.seconds_until(lambda: not node.silent)
-
-    assert 10 < node.clock.run(scenario()) < 14
+@on_virtual_clock
+async def test_a_pinned_client_that_gave_up_after_one_syn_is_not_moved(node):
+    node.serve(A, B, sessionAffinity="ClientIP")
+    node.send_syn(A)
+    await asyncio.sleep(10)
+    assert node.moves == []
+    node.send_syn(A, port=2)
+    await asyncio.sleep(1)
+    assert len(node.moves) == 1

@@ -53,9 +53,9 @@ def another_layout():
     pkgutil.resolve_name("kproxy.backends.nftables.skeleton").VERSION = 0
 
 
-def short_ejection_lease():
-    ejection = pkgutil.resolve_name("kproxy.core.ejection")
-    ejection.LEASE_SECONDS, ejection.RENEW_SECONDS = 2, 0.3
+def short_health_lease():
+    health = pkgutil.resolve_name("kproxy.core.endpoint_health")
+    health.LEASE_SECONDS, health.RENEW_SECONDS = 2, 0.3
 
 
 def refuse_ipv6(switch):

@@ -46,8 +46,8 @@ class FakeBackend:
     def audit(self):
         yield from (None, self.edit)
 
-    def renew_ejections(self):
-        self.renewals += 1
+    def hold_health_lease(self, held):
+        self.renewals += held
 
     def remove_unused(self):
         self.removals += 1

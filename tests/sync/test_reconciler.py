@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from kproxy.core import fallbacks
 from kproxy.core.applied import Synced
-from kproxy.core.ejection import LEASE_SECONDS, EndpointHealth, Silence
-from kproxy.core.net import Family, parse_ip
+from kproxy.core.endpoint_health import LEASE_SECONDS, ServiceHealth
+from kproxy.core.net import Family
 from kproxy.core.objects import Key, Service, ServiceCIDR
 from kproxy.core.plan import HealthCheck, Refusal
 from kproxy.netfilter.errors import SyncError
@@ -240,7 +240,7 @@ def test_whatever_fails_on_the_way_the_kernel_and_the_listeners_end_up_right():
         assert told == backend.plans, f"seed {seed}"
 
 
-def test_ejections_are_renewed_well_within_their_lease_and_only_while_they_last(node, monkeypatch):
+def test_the_health_lease_is_renewed_in_time_and_only_while_endpoints_fail(node, monkeypatch):
     monkeypatch.setattr("kproxy.sync.reconciler.time", clock := Clock())
 
     def renewals_in_a_lease():
@@ -251,10 +251,9 @@ def test_ejections_are_renewed_well_within_their_lease_and_only_while_they_last(
             node.reconciler.maintain()
         return node.backend.renewals - before
 
-    node.set_endpoints("a", "10.244.0.3", "10.244.0.4")
+    key = Key("ns", "a")
     assert renewals_in_a_lease() == 0
-    silent, answering = parse_ip("10.244.0.3"), parse_ip("10.244.0.4")
-    node.tracker.health = EndpointHealth({silent: Silence(1, "")}, frozenset([answering]))
-    assert renewals_in_a_lease() == 5
-    node.tracker.health = EndpointHealth()
+    node.tracker.health = {key: ServiceHealth(key, Family.IPV4, ())}
+    assert renewals_in_a_lease() == 3
+    node.tracker.health = {}
     assert renewals_in_a_lease() == 0

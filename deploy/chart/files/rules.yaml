@@ -117,5 +117,5 @@ spec:
           for: 3m
           labels: {severity: warning}
           annotations:
-            summary: Endpoints that are ready do not answer {{ $labels.instance }}.
+            summary: Endpoints that are ready fail the clients of {{ $labels.instance }}.
             runbook_url: docs/troubleshooting.md#kproxyendpointsejected

@@ -169,8 +169,9 @@ class IptablesBackend:
         except OSError as error:
             raise SyncError(f"cannot write the turns of least connections: {error}") from None
 
-    def renew_ejections(self) -> None:
-        recent.edit(layout.EJECTION_LEASE, add=[self._any_client], remove=())
+    def hold_health_lease(self, held: bool) -> None:
+        entry = [self._any_client]
+        recent.edit(layout.HEALTH_LEASE, add=entry * held, remove=entry * (not held))
 
     def remove_unused(self) -> None:
         """Nothing is left over: iptables can delete a chain in the sync that unhooks it."""

@@ -17,8 +17,8 @@ from kproxy.netfilter.iptables.saved import Chains
 NAMES_VERSION = 1
 # The chains of `companion`.
 COMPANION_PREFIX = f"{PREFIX}NFT-"
-# A `recent` list with one entry, which the daemon refreshes while it ejects endpoints.
-EJECTION_LEASE = f"{PREFIX}EJECTION-LEASE"
+# A `recent` list with one entry, which the daemon refreshes while endpoints fail.
+HEALTH_LEASE = f"{PREFIX}HEALTH-LEASE"
 # Starts the names of other such lists, whose one entry has a hit for each turn that is not due.
 TURNS = f"{PREFIX}TURNS-"
 # The most hits that every kernel can count.

@@ -7,7 +7,7 @@ from itertools import repeat
 from zlib import crc32
 
 from kproxy.backends.iptables import layout
-from kproxy.core import balancing, ejection
+from kproxy.core import balancing, endpoint_health
 from kproxy.core.net import Address, Family, format_ip
 from kproxy.core.objects import Key
 from kproxy.core.plan import Algorithm, Frontend, NodePlan, Pool, PortPlan
@@ -110,9 +110,9 @@ def by_source(name: str, family: Family) -> str:
 
 
 def unless_leased(family: Family) -> str:
-    """Matches every packet once the daemon has stopped renewing its ejections."""
-    lease = _one_entry(layout.EJECTION_LEASE, family)
-    return f"-m recent ! --rcheck --seconds {ejection.LEASE_SECONDS} {lease}"
+    """Matches every packet once the daemon has stopped renewing the lease of endpoint health."""
+    lease = _one_entry(layout.HEALTH_LEASE, family)
+    return f"-m recent ! --rcheck --seconds {endpoint_health.LEASE_SECONDS} {lease}"
 
 
 def _one_entry(name: str, family: Family) -> str:

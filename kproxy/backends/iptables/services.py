@@ -106,13 +106,18 @@ class ServiceRules:
         return *rules, *skeleton.by_client(self._node, actions)
 
     def _pick(self, picker: Picker, frontend: Frontend, pool: Pool, chain_id: str) -> Rules:
+        def variant(name: str, endpoints: Pool) -> str:
+            own_id = identifier(chain_id, name)
+            self.tables["nat"][layout.POOL + own_id] = picker.rules(frontend, endpoints, own_id)
+            return f"-g {layout.POOL}{own_id}"
+
         rules = picker.rules(frontend, pool, chain_id)
-        if not pool.ejected:
-            return rules
-        whole_id = identifier(chain_id, "whole")
-        whole = layout.POOL + whole_id
-        self.tables["nat"][whole] = picker.rules(frontend, pool.whole(), whole_id)
-        return f"{unless_leased(self._node.family)} -g {whole}", *rules
+        if pool.avoided:
+            is_retry = labels.match_in_iptables(labels.RETRYING)
+            rules = (f"{is_retry} {variant('retries', pool.for_retries())}", *rules)
+        if pool.avoided or pool.ejected:
+            rules = (f"{unless_leased(self._node.family)} {variant('whole', pool.whole())}", *rules)
+        return rules
 
     def _refuse(self, plan: FrontendPlan, frontend_id: str) -> None:
         """Add the filter rules of a frontend. They see only what nat has left untranslated."""

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from kproxy.backends.base import TABLE, CounterKind, Listing
 from kproxy.backends.nftables import modules, render, skeleton
 from kproxy.backends.nftables.gate import Gate
-from kproxy.backends.nftables.layout import EJECTION_LEASE, STAND_IN, layout_of
+from kproxy.backends.nftables.layout import HEALTH_LEASE, STAND_IN, layout_of
 from kproxy.backends.nftables.rehearsal import REHEARSAL, rehearse
 from kproxy.backends.nftables.table import Table
 from kproxy.backends.nftables.translate import sample_chain
-from kproxy.core import ejection
+from kproxy.core import endpoint_health
 from kproxy.core.least_connections import CatchUp
 from kproxy.core.net import Family
 from kproxy.core.objects import Key
@@ -136,10 +136,10 @@ class NftablesBackend:
         with _kernel_errors(SyncError, "nftables refused the turns of least connections"):
             self._table.catch_up(lists)
 
-    def renew_ejections(self) -> None:
+    def hold_health_lease(self, held: bool) -> None:
         with _kernel_errors(SyncError, "cannot renew the lease"):
-            key = NUMBER.pack(EJECTION_LEASE)
-            self._link(TABLE).renew(self._layout.lease.name, key, ejection.LEASE_SECONDS)
+            key, seconds = NUMBER.pack(HEALTH_LEASE), endpoint_health.LEASE_SECONDS * held
+            self._link(TABLE).renew(self._layout.lease.name, key, seconds)
 
     def remove_unused(self) -> None:
         if self._table:

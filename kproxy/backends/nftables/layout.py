@@ -26,10 +26,10 @@ VERSION = 3
 SHARDS = 32
 # A frontend can use both pools at once. Each has its own range of slots in the same map.
 FIRST_SLOT = {TrafficPolicy.CLUSTER: 0, TrafficPolicy.LOCAL: 1_000_000}
-# The slots of a pool with its ejected endpoints come this much later.
-WHOLE_POOL_OFFSET = 2_000_000
+# The slots of a pool with its ejected endpoints, and those for retries, come this much later.
+WHOLE_POOL_OFFSET, RETRY_POOL_OFFSET = 2_000_000, 4_000_000
 # The elements of the set `lease`: each keeps one thing in force until it times out.
-FRONT_LEASE, EJECTION_LEASE = 0, 1
+FRONT_LEASE, HEALTH_LEASE = 0, 1
 # A map that packets fill must have a size. The kernel allocates nothing ahead for this one.
 CLIENTS_PER_SHARD = 1 << 24
 # A token stands for an endpoint where only 32 bits fit. Its first four are always these.

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
+from kproxy.backends import labels
 from kproxy.backends.base import CounterKind, owner_label
 from kproxy.backends.nftables import layout as nft
 from kproxy.backends.nftables import picking, pools, skeleton
@@ -207,17 +208,24 @@ class _Sender:
     ) -> str:
         """The name of a chain that first jumps to `clients`, if given, and then picks."""
         first = nft.FIRST_SLOT[pool.policy]
-        if not pool.ejected:
+        if not (pool.ejected or pool.avoided):
             return self._pick(frontend, key, pool, first, clients, fragment)
-        later = first + nft.WHOLE_POOL_OFFSET
+        leased, rules = nft.leased(self._layout, nft.HEALTH_LEASE), []
+        variants = {"rest": (pool, first)}
+        if pool.avoided:
+            variants["retries"] = pool.for_retries(), first + nft.RETRY_POOL_OFFSET
+            rules.append(f"ct label {labels.RETRYING} {leased} goto %(retries)s")
+        if pool.ejected:
+            variants["whole"] = pool.whole(), first + nft.WHOLE_POOL_OFFSET
+        rules += (
+            [f"{leased} goto %(rest)s", "goto %(whole)s"] if pool.ejected else ["goto %(rest)s"]
+        )
         targets = {
-            "rest": self._pick(frontend, key, pool, first, "", fragment),
-            "whole": self._pick(frontend, key, pool.whole(), later, "", fragment),
+            n: self._pick(frontend, key, *each, "", fragment) for n, each in variants.items()
         }
-        rules = [f"{nft.leased(self._layout, nft.EJECTION_LEASE)} goto %(rest)s", "goto %(whole)s"]
         if clients:
             rules, targets["clients"] = ["jump %(clients)s", *rules], clients
-        chain = named("eject", tuple(rules), (self._layout.lease,), targets)
+        chain = named("health", tuple(rules), (self._layout.lease,), targets)
         return fragment.use(chain, self.service)
 
     def _pick(

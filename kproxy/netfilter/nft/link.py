@@ -8,7 +8,7 @@ import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import repeat
+from itertools import islice, repeat
 from typing import NamedTuple
 
 from kproxy.core.net import Family
@@ -123,9 +123,10 @@ class TableLink:
             packets, size = counter[_COUNTER_PACKETS], counter[_COUNTER_BYTES]
             yield _key_of(element), int.from_bytes(packets), int.from_bytes(size)
 
-    def lifetimes(self, name: str) -> dict[bytes, Lifetime]:
+    def lifetimes(self, name: str, most: int | None = None) -> dict[bytes, Lifetime]:
         """The elements of a set that expire. One that has its set's timeout has 0 for it."""
-        found = ((each[_KEY][4:], _lifetime(each)) for each in self._each_element(name))
+        elements = islice(self._each_element(name), most)
+        found = ((each[_KEY][4:], _lifetime(each)) for each in elements)
         return {key: lifetime for key, lifetime in found if lifetime}
 
     def lifetime(self, name: str, key: bytes) -> Lifetime | None:
@@ -252,7 +253,8 @@ class TableLink:
         return self._kernel.delete_table(self._family, self._name)
 
     def _each_element(self, name: str) -> Iterator[dict[int, bytes]]:
-        for answer in self._dump(nf_tables.GET_ELEMENTS, string(_SET_NAME, name)):
+        request = self._message(nf_tables.GET_ELEMENTS, netlink.DUMP, string(_SET_NAME, name))
+        for answer in self._kernel.stream(request):
             for _, item in each_attribute(answer.get(_SET_ELEMENTS, b"")):
                 element = attributes(item)
                 # A catch-all element has no key.

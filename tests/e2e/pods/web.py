@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -23,8 +24,15 @@ class Handler(BaseHTTPRequestHandler):
 
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 server = ThreadingHTTPServer(("", 8080), Handler)
+server.daemon_threads = False
 threading.Thread(target=server.serve_forever, daemon=True).start()
 signal.sigwait([signal.SIGTERM])
-# Drain, as a well-behaved server does: the proxies hear of the deletion no sooner than kubelet.
-while asked.wait(QUIET_SECONDS):
-    asked.clear()
+if os.environ.get("CLOSE_ON_SIGTERM"):
+    # As most servers do: it takes no new connection, and finishes those that it has.
+    server.socket.shutdown(socket.SHUT_RD)
+    server.shutdown()
+    server.server_close()
+else:
+    # Drain, as a well-behaved server does: the proxies hear of the deletion no sooner than kubelet.
+    while asked.wait(QUIET_SECONDS):
+        asked.clear()

@@ -1,0 +1,171 @@
+"""Keeps the table `kproxy-health` in the kernel, and reads and writes its sets."""
+
+import logging
+import struct
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from kproxy.backends.base import SupportingRules
+from kproxy.config.settings import EndpointHealthMode
+from kproxy.core.applied import Applied
+from kproxy.core.flows import Connection
+from kproxy.core.net import Address, Family, Protocol
+from kproxy.core.plan import Frontend
+from kproxy.endpoint_health import rules
+from kproxy.errors import KproxyError
+from kproxy.netfilter import nf_tables
+from kproxy.netfilter.nft.declare import Wanted, declare
+from kproxy.netfilter.nft.library import Library
+from kproxy.netfilter.nft.link import Lifetime, TableLink
+from kproxy.netfilter.nft.objects import IP, Chain
+
+log = logging.getLogger(__name__)
+
+TABLE = "kproxy-health"
+# One read takes no more waiting connections than this, however large a flood is.
+MAX_WAITING = 2048
+_CHECK_SECONDS = 10
+_KEEPALIVE_MILLISECONDS = 30_000
+
+
+class Attempt(NamedTuple):
+    """A connection, and the address of an endpoint that it was sent to."""
+
+    connection: Connection
+    endpoint_ip: bytes
+
+
+class Table(SupportingRules):
+    """One family's table. Methods that write to it run on the `Worker`."""
+
+    def __init__(self, family: Family, level: EndpointHealthMode) -> None:
+        self._family, self._level = family, level
+        self._rules = rules.Rules(family, level)
+        self._checked_at = 0.0
+        # The names of the chains whose rules are in the kernel.
+        self.chains: frozenset[str] = frozenset()
+
+    def reader(self) -> "Reader":
+        return Reader(self._family, self._rules)
+
+    def update(self, applied: Applied, *, thoroughly: bool) -> bool:
+        """Write the table after the first sync, and again after a flush."""
+        is_first = not self._checked_at
+        is_due = thoroughly or time.monotonic() > self._checked_at + _CHECK_SECONDS
+        if is_first or (self.chains and is_due):
+            self._checked_at = time.monotonic()
+            try:
+                if is_first or not self._is_whole():
+                    self.install()
+            except (KproxyError, OSError) as error:
+                log.warning("no %s endpoint health, which needs nftables: %s", self._family, error)
+        return False
+
+    def install(self) -> None:
+        """Replace whatever an earlier daemon has left. Raises `KproxyError` or `OSError`."""
+        self._link.delete_table()
+        written = self._declare(*self._rules.chains()) - {"refusal", "keepalive"}
+        for chain in self._rules.optional_chains() if self._level.retries else ():
+            try:
+                written |= self._declare(chain)
+            except KproxyError as error:
+                text = "%s endpoint health does without its chain %s: %s"
+                log.warning(text, self._family, chain.name, error)
+        self.chains = written
+
+    def close(self) -> None:
+        """Let refusals through at once, as nobody will pass them on."""
+        if self.chains:
+            with suppress(OSError):
+                self._connection.commit([self._link.empty(self._rules.heartbeat.name)])
+
+    def mark_retrying(self, connections: Iterable[Connection]) -> None:
+        """Have these clients avoid the failing endpoints of the frontends that they asked for."""
+        name, whole = self._rules.retrying.name, 1000 * rules.RETRYING_SECONDS
+        keys = {each.client.ip + _packed(each.destination) for each in connections}
+        # A commit restarts other programs' reads of the ruleset, so none is made without need.
+        found = {key: self._link.lifetime(name, key) for key in keys}
+        due = [key for key, lifetime in found.items() if not lifetime or lifetime.left < whole / 2]
+        self._link.replace_expiring(name, {}, dict.fromkeys(due, Lifetime(whole, whole)))
+
+    def add_keepalives(self, sequence_numbers: Iterable[int]) -> None:
+        """Make a keepalive of each bare ACK with one of these, on a connection under check."""
+        whole = _KEEPALIVE_MILLISECONDS
+        elements = {
+            number.to_bytes(4): Lifetime(whole, whole, ((number - 1) % 2**32).to_bytes(4))
+            for number in sequence_numbers
+        }
+        self._link.replace_expiring(self._rules.keepalives.name, {}, elements)
+
+    @cached_property
+    def _connection(self) -> nf_tables.Connection:
+        return nf_tables.Connection()
+
+    @cached_property
+    def _link(self) -> TableLink:
+        return TableLink(self._connection, self._family, TABLE)
+
+    @cached_property
+    def _library(self) -> Library:
+        return Library()
+
+    def _is_whole(self) -> bool:
+        return all((found := self._link.chain(name)) and found.rules for name in self.chains)
+
+    def _declare(self, *chains: Chain) -> frozenset[str]:
+        declare(self._library, f"{IP[self._family]} {TABLE}", [Wanted(each) for each in chains])
+        return frozenset(chain.name for chain in chains)
+
+
+class Reader:
+    """Reads the table's sets, for one thread at a time. No read waits for a commit."""
+
+    def __init__(self, family: Family, table_rules: rules.Rules) -> None:
+        self._rules, self._link = table_rules, TableLink(nf_tables.Connection(), family, TABLE)
+        self._attempt = struct.Struct("!" + f"{family.size}sH2x" * 2 + f"{family.size}s")
+
+    def waiting(self, protocol: Protocol) -> tuple[dict[Attempt, float], bool]:
+        """Unanswered attempts with their ages in seconds, and whether those are all."""
+        where = self._rules.waiting_tcp if protocol is Protocol.TCP else self._rules.waiting_dns
+        found = self._link.lifetimes(where.name, most=MAX_WAITING)
+        ages = {
+            self._attempt_of(key, protocol): lifetime.age_seconds
+            for key, lifetime in found.items()
+            if lifetime.left > rules.ENDED_MILLISECONDS
+        }
+        return ages, len(found) < MAX_WAITING
+
+    def refused(self) -> list[Attempt]:
+        """The attempts whose refusal has just been logged."""
+        keys = self._link.lifetimes(self._rules.refused.name)
+        return [self._attempt_of(key, Protocol.TCP) for key in keys]
+
+    def last_answer(self, protocol: Protocol, endpoint: Address) -> float | None:
+        """The seconds since the endpoint answered any client, if that was within a minute."""
+        key = _packed(endpoint) + bytes((protocol, 0, 0, 0))
+        lifetime = self._link.lifetime(self._rules.answering.name, key)
+        return lifetime.age_seconds if lifetime else None
+
+    def has_answered(self, protocol: Protocol, endpoint: Address, client: bytes) -> bool:
+        """Whether it has answered this client lately. That is known only at the level `eject`."""
+        key = client + _packed(endpoint) + bytes((protocol, 0, 0, 0))
+        return self._link.lifetime(self._rules.answered.name, key) is not None
+
+    def _attempt_of(self, key: bytes, protocol: Protocol) -> Attempt:
+        client, client_port, ip, port, endpoint = self._attempt.unpack(key)
+        connection = Connection(Address(client, client_port), Frontend(ip, protocol, port))
+        return Attempt(connection, endpoint)
+
+
+def _packed(address: Address | Frontend) -> bytes:
+    return address.ip + struct.pack("!H2x", address.port)
+
+
+def remove_tables() -> bool:
+    """Delete the table of each family; return whether there was any."""
+    with suppress(OSError), closing(nf_tables.Connection()) as connection:
+        return sum(connection.delete_table(family, TABLE) for family in Family) > 0
+    return False
