@@ -12,10 +12,13 @@ PASSED_GATE = 102
 IPTABLES_LOADED = 103
 # Set at kube-proxy's place in iptables' POSTROUTING. Only then does nftables masquerade.
 MASQUERADE = 104
-# Set by endpoint health: the client has met a failure at this frontend, and avoids its like.
+# Set by endpoint health: the client has met a failure at this frontend, so it is not sent to the
+# endpoints that are known to fail.
 RETRYING = 105
 # The daemon is checking whether the connection's endpoint still answers, and the endpoint has.
 CHECKED, ANSWERED_CHECK = 106, 107
+# The client has sent data, which an endpoint may have acted on, so the connection is not retried.
+SENT_DATA = 108
 
 
 def match_in_iptables(label: int) -> str:

@@ -82,6 +82,8 @@ class Record:
     # The first failure, as a Unix time and as a monotonic one.
     since: int
     first: float
+    # The first failure since its last answer.
+    unanswered_since: float
     # The latest failure of any kind, and the latest that a client met.
     last: float
     last_client: float
@@ -93,15 +95,23 @@ class Record:
 
     @property
     def severity(self) -> Severity:
-        lasts = self.last - max(self.first, self.answered) >= DOWN_SECONDS
         # It is usual for some ports of a range to be closed.
-        if lasts and not self.placement.port.is_range:
-            return Severity.CONFIRMED if self.confirmed else Severity.DOWN
+        if self.answered < self.unanswered_since and not self.placement.port.is_range:
+            # A policy may have refused a probe, so only clients can get an endpoint ejected.
+            if self.confirmed and self.last_client - self.unanswered_since >= DOWN_SECONDS:
+                return Severity.CONFIRMED
+            if self.last - self.unanswered_since >= DOWN_SECONDS:
+                return Severity.DOWN
         return Severity.INTERMITTENT if self.answered > self.first else Severity.FAILING
 
     @property
     def has_recovered(self) -> bool:
         return self.answered > self.last
+
+    def note_failure(self, at: float) -> None:
+        if self.unanswered_since <= self.answered < at:
+            self.unanswered_since = at
+        self.last = max(self.last, at)
 
     def note_answer(self, at: float) -> None:
         if (at := at - _TICKS_SECONDS) > max(self.answered, self.first):
@@ -142,13 +152,14 @@ class Records:
         """Note a failure, unless the endpoint has left its pool or there is no room."""
         if record := self.get(placement):
             record.placement, record.cause = placement, cause
-            record.last, record.last_client = max(record.last, at), max(record.last_client, at)
+            record.last_client = max(record.last_client, at)
+            record.note_failure(at)
             return record
         records = self._by_service.get(placement.service.key, {})
         has_room = len(records) < MAX_PER_SERVICE and self._count < MAX_RECORDS
         if not (has_room and contains(placement.pool.whole().endpoints, placement.endpoint)):
             return None
-        record = records[_subject(placement)] = Record(placement, cause, unix_time, at, at, at)
+        record = records[_subject(placement)] = Record(placement, cause, unix_time, at, at, at, at)
         self._by_service[placement.service.key] = records
         self._count += 1
         return record

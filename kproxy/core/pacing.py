@@ -7,6 +7,8 @@ BURST = 8
 # Under churn the gap after a sync is as long as the sync, within these limits.
 MIN_GAP, MAX_GAP = 0.02, 1.0
 FIRST_RETRY = 0.1
+# A sync for which a client waits keeps no longer gap than this, unless the last one failed.
+URGENT_GAP = 0.1
 
 
 class Pacer:
@@ -25,6 +27,9 @@ class Pacer:
         self._streak = self._streak + 1 if quiet < self._gap else 0
         churn_gap = self._gap if self._streak >= BURST else 0
         return max(0, max(self._min_sync_period, self._retry, churn_gap) - quiet)
+
+    def urgent_delay(self, now: float) -> float:
+        return max(0, max(self._retry, URGENT_GAP) - (now - self._ended))
 
     def succeeded(self, started: float, ended: float) -> None:
         self._ended, self._retry = ended, 0

@@ -137,9 +137,9 @@ class Proxier:
         if synced.applied.node.localhost_node_ports and not self.has_synced():
             await self._worker.run(sysctls.enable_route_localnet)
 
-    def _plan_for(self, health: Health) -> None:
+    def _plan_for(self, health: Health, urgent: bool) -> None:
         self._tracker.health = health
-        self.loop.request(urgent=True)
+        self.loop.request(urgent=urgent)
 
     def _warn(self, service: ServicePlan, warning: WarningEvent) -> None:
         log.warning("Service %s: %s", service.key, warning.message)

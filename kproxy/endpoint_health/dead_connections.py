@@ -24,6 +24,7 @@ from kproxy.core.flows import Flow
 from kproxy.core.net import Address, Family, Protocol
 from kproxy.core.objects import Key
 from kproxy.endpoint_health.report import Report
+from kproxy.endpoint_health.table import Reader
 from kproxy.host.addresses import LazyLocalIps
 from kproxy.host.packets import ACK, RST, SYN, Segment
 from kproxy.netfilter import conntrack
@@ -60,11 +61,12 @@ class DeadConnections:
     def __init__(
         self,
         family: Family,
+        reader: Reader,
         report: Report,
         send: Callable[[bytes], None],
         add_keepalives: Callable[[Collection[int]], Awaitable[None]],
     ) -> None:
-        self._family, self._report = family, report
+        self._family, self._reader, self._report = family, reader, report
         self._send, self._add_keepalives = send, add_keepalives
         self._applied: Applied | None = None
         self._wanted, self._has_checks = asyncio.Event(), asyncio.Event()
@@ -146,7 +148,7 @@ class DeadConnections:
                 spared.append(check)
             elif check.rounds > _MAX_ROUNDS or self._alive.get(flow.target, 0) > check.started:
                 spared.append(check)
-            elif ack and ack.sequence != check.sequence:
+            elif ack and not self._was_keepalive(check, ack):
                 sequences[_key(flow)] = ack.sequence
             elif ack:
                 check.keepalives += 1
@@ -161,6 +163,10 @@ class DeadConnections:
             await self._add_keepalives(set(sequences.values()))
         for key, sequence in sequences.items():
             self._checks[key].sequence = sequence
+
+    def _was_keepalive(self, check: _Check, ack: Segment) -> bool:
+        # A flush empties the table's map, and nobody answers a plain ACK.
+        return ack.sequence == check.sequence and self._reader.makes_keepalive_of(ack.sequence)
 
     def _end(self, spared: list[Flow], dead: list[Flow]) -> None:
         conntrack.change_labels(self._family, spared, dict.fromkeys(_LABELS, False))

@@ -27,6 +27,9 @@ _PEERS = 32
 # How long a retry waits for the rules to avoid an endpoint. After that it takes its chance.
 _SYNC_SECONDS = 0.2
 
+# Hands the plan what is known, and says whether a client is waiting for the rules to follow.
+Publish = Callable[[Health, bool], None]
+
 
 class Monitor:
     """The failing endpoints of one IP family. It runs on the event loop."""
@@ -37,9 +40,9 @@ class Monitor:
         level: EndpointHealthMode,
         reader: Reader,
         report: Report,
-        publish: Callable[[Health], None],
+        publish: Publish,
     ) -> None:
-        self._family, self._ejects = family, level is EndpointHealthMode.EJECT
+        self._family, self._level = family, level
         self._reader, self._report, self._publish = reader, report, publish
         self._applied: Applied | None = None
         self._local_ips = LazyLocalIps(family)
@@ -72,13 +75,15 @@ class Monitor:
 
     def failed(self, placement: Placement, cause: Cause, at: float, client: bytes = b"") -> None:
         """Note that an endpoint failed a client, or else a probe, at this monotonic time."""
+        before = known.failure() if (known := self._records.get(placement)) else None
         record = self._records.add(placement, cause, at, int(time.time()))
         if not record:
             return
-        if self._ejects and client and not record.confirmed:
+        if self._level is EndpointHealthMode.EJECT and client and not record.confirmed:
             record.confirmed = self._rules_out_policy(placement, cause, client)
         self._has_records.set()
-        self._update([placement.service.key])
+        if record.failure() != before:
+            self._update([placement.service.key])
 
     async def probe(self, placement: Placement, seconds: float) -> bool:
         """Whether the endpoint accepts a probe. An answer or a refusal goes on its record."""
@@ -90,7 +95,7 @@ class Monitor:
         if record and accepts:
             record.note_answer(now)
         elif record and accepts is False:
-            record.last = now
+            record.note_failure(now)
         elif accepts is False:
             self.failed(placement, Cause.REFUSED, now)
         return bool(accepts)
@@ -103,6 +108,7 @@ class Monitor:
                 while self._applied and any(
                     self._applied.health.get(key) != self.health.get(key) for key in keys
                 ):
+                    self._publish(self.health, True)
                     await self._sync_ended.wait()
 
     async def recheck(self) -> None:
@@ -138,7 +144,8 @@ class Monitor:
                 self._report.changed(self._applied, self.health.get(key), new)
             self.health = {key: each for key, each in {**self.health, **changed}.items() if each}
             self._report.failing(len(self._records))
-            self._publish(self.health)
+            if self._level.retries:
+                self._publish(self.health, False)
 
     def _health_of(self, key: Key) -> ServiceHealth | None:
         if not (records := self._records.of_service(key)):

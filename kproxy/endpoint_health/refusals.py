@@ -9,7 +9,7 @@ ticks, but only once for a connection. Later, and for other clients, a retry tak
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from kproxy.core.endpoint_health import Cause, Severity
@@ -19,7 +19,7 @@ from kproxy.core.net import Address, Family
 from kproxy.endpoint_health.monitor import Monitor
 from kproxy.endpoint_health.report import Report
 from kproxy.endpoint_health.retry_counts import RetryCounts
-from kproxy.endpoint_health.table import Attempt
+from kproxy.endpoint_health.table import Reader
 from kproxy.host.packets import ACK, RST, SYN, Segment, Unreachable
 from kproxy.netfilter import conntrack
 
@@ -27,6 +27,7 @@ from kproxy.netfilter import conntrack
 _PEERS, _PROBE_SECONDS = 8, 0.04
 # The connections to one pool share a round of probes for this long.
 _SHARED_SECONDS = 0.5
+_RECENT_SECONDS = 1
 
 Refusal = Segment | Unreachable
 
@@ -94,7 +95,9 @@ class Refusals:
             return True
         # A policy may have blocked the probes, and let clients through.
         unrefuted = filter(self._is_clear, peers[:_PEERS])
-        return any(self._monitor.last_answer(peer) is not None for peer in unrefuted)
+        ages = [age for age in map(self._monitor.last_answer, unrefuted) if age is not None]
+        # A pinned client's peers can be idle. For others, an old answer would only delay a refusal.
+        return any(placement.port.sticks or age < _RECENT_SECONDS for age in ages)
 
     def _is_clear(self, placement: Placement) -> bool:
         record = self._monitor.record_of(placement)
@@ -106,15 +109,13 @@ class Refusals:
         return placement.port.sticks and record is not None and record.severity < Severity.DOWN
 
 
-def matched(
-    refusals: Iterable[Refusal], attempts: Iterable[Attempt]
-) -> Iterator[tuple[Refusal, Connection]]:
+def matched(refusals: Sequence[Refusal], reader: Reader) -> list[tuple[Refusal, Connection]]:
     """Each logged refusal with its connection, whose frontend the packet does not show."""
-    connections = {(a.connection.client, a.endpoint_ip): a.connection for a in attempts}
-    for refusal in refusals:
-        syn = _syn_of(refusal)
-        if connection := connections.get((syn.source, syn.destination.ip)):
-            yield refusal, connection
+    pairs = [(syn.source, syn.destination.ip) for syn in map(_syn_of, refusals)]
+    found = reader.refused(pairs)
+    return [
+        (each, found[pair]) for each, pair in zip(refusals, pairs, strict=True) if pair in found
+    ]
 
 
 def _syn_of(refusal: Refusal) -> Segment:

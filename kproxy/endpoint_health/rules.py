@@ -14,6 +14,8 @@ from kproxy.netfilter.nft.objects import IP, Chain, Field, Set
 
 LOG_GROUP = {Family.IPV4: 27505, Family.IPV6: 27506}
 DNS_PORT = 53
+# The chains that only some levels and kernels have.
+REFUSAL, KEEPALIVE = "refusal", "keepalive"
 WAITING_SECONDS, RETRYING_SECONDS = 5, 60
 # An element is given this long to live in place of being deleted. Before Linux 6.5, and the stable
 # releases of that time, `delete` never frees one.
@@ -58,7 +60,8 @@ class Rules:
         )
         self._attempt = f"{self._client} . {self._frontend} . ct reply {self._ip} saddr"
         self._log = f"log group {LOG_GROUP[family]}"
-        self._nobody = f"{self._ip} daddr & {format_ip(bytes(family.size))}"
+        # This key is the same for every packet. nft allows no literal in its place.
+        self._any_packet = f"{self._ip} daddr & {format_ip(bytes(family.size))}"
 
     def chains(self) -> Iterator[Chain]:
         """The chains that every level needs. Each comes after those that it jumps to."""
@@ -70,10 +73,10 @@ class Rules:
             once = "meta iiftype != loopback " * (hook == "prerouting")
             heartbeat = (
                 f"meta l4proto {HEARTBEAT_PROTOCOL} fib daddr type local "
-                f"update @heartbeat {{ {self._nobody} timeout {_HEARTBEAT_SECONDS}s }} drop"
+                f"update @heartbeat {{ {self._any_packet} timeout {_HEARTBEAT_SECONDS}s }} drop"
             )
             rules = (
-                f"ct label {labels.CHECKED} {once}goto keepalive",
+                f"ct label {labels.CHECKED} {once}goto {KEEPALIVE}",
                 "tcp flags & (syn | rst) == 0x0 accept",
                 f"ct status dnat ct label {TRANSLATED_LABEL} {once}goto observe",
                 *[heartbeat] * (hook == "output"),
@@ -94,7 +97,7 @@ class Rules:
         # The header of Linux's SYN has ten words.
         words = sorted(range(5, 16), key=lambda each: each != 10)
         rules = (f"tcp doff {n} {self._ip} length {ip_header + 4 * n} return" for n in words)
-        return Chain("without-data", (*rules, "accept"))
+        return Chain("without-data", (*rules, f"ct label set {labels.SENT_DATA} accept"))
 
     def _observing(self) -> Iterator[Chain]:
         waiting = f"{{ {self._attempt} timeout {WAITING_SECONDS}s }}"
@@ -111,8 +114,9 @@ class Rules:
             f"ct protocol udp ct direction reply {self._end('waiting-dns')} {answer}",
         )
         yield Chain("dns", dns, sets=(self.waiting_dns, *sets))
-        # An endpoint may have acted on the data in a Fast Open SYN, so that one is left alone.
-        syn = ("jump without-data", f"ct protocol tcp update @waiting-tcp {waiting}")
+        # A Fast Open SYN has data, but is resent without.
+        unless_data = f"ct label {labels.SENT_DATA} accept"
+        syn = (unless_data, "jump without-data", f"ct protocol tcp update @waiting-tcp {waiting}")
         yield Chain("syn", syn, sets=(self.waiting_tcp,))
         icmp = "icmp" if self._family is Family.IPV4 else "icmpv6"
         unreachable = f"{icmp} type destination-unreachable"
@@ -125,9 +129,10 @@ class Rules:
             f"{handshake} syn | ack {self._end('waiting-tcp')} {answer} accept",
             f"meta l4proto udp ct protocol udp ct original proto-dst {DNS_PORT} goto dns",
             "ct direction original accept",
+            unless_data,
             # Conntrack deletes an entry whose first reply is a reset.
-            "tcp flags == rst | ack ct status & (assured | dying) == dying goto refusal",
-            f"{unreachable} ct status & seen-reply == 0x0 goto refusal",
+            f"tcp flags == rst | ack ct status & (assured | dying) == dying goto {REFUSAL}",
+            f"{unreachable} ct status & seen-reply == 0x0 goto {REFUSAL}",
         )
         yield Chain("observe", rules, sets=(self.waiting_tcp, *sets))
 
@@ -136,16 +141,16 @@ class Rules:
         limit = f"limit rate 1/minute burst {_REFUSALS_PER_CONNECTION} packets"
         client = f"ct original {self._ip} saddr . {self._frontend}"
         steps = (
-            f"ct protocol tcp {self._nobody} @heartbeat",
+            f"ct protocol tcp {self._any_packet} @heartbeat",
             f"limit rate {_REFUSALS_PER_SECOND}/second burst {_REFUSALS_PER_SECOND} packets",
-            f"add @refusal-counts {{ {self._client} . {self._frontend} timeout 10s {limit} }}",
+            f"update @refusal-counts {{ {self._client} . {self._frontend} timeout 20s {limit} }}",
             f"update @retrying {{ {client} timeout {RETRYING_SECONDS}s }}",
             # The logged packet does not show the frontend, so the daemon looks that up here.
-            f"update @refused {{ {self._attempt} timeout 500ms }}",
+            f"update @refused {{ {self._attempt} timeout 1s }}",
             f"{self._end('waiting-tcp')} {self._log} drop",
         )
         sets = (self.heartbeat, self._refusal_counts, self.retrying, self.refused, self.waiting_tcp)
-        return Chain("refusal", (" ".join(steps),), sets=sets)
+        return Chain(REFUSAL, (" ".join(steps),), sets=sets)
 
     def _keepalive(self) -> Chain:
         """Turns a client's bare ACK into a keepalive, which has the sequence number before."""
@@ -156,7 +161,7 @@ class Rules:
             "jump without-data",
             f"tcp flags == ack {self._log} tcp sequence set tcp sequence map @keepalives",
         )
-        return Chain("keepalive", rules, sets=(self.keepalives,))
+        return Chain(KEEPALIVE, rules, sets=(self.keepalives,))
 
     def _end(self, waiting: str) -> str:
         return f"update @{waiting} {{ {self._attempt} timeout {ENDED_MILLISECONDS}ms }}"

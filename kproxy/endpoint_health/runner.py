@@ -8,11 +8,11 @@ from functools import partial
 
 from kproxy.config.settings import EndpointHealthMode
 from kproxy.core.applied import Applied, Synced
-from kproxy.core.endpoint_health import Health, HealthReport
+from kproxy.core.endpoint_health import HealthReport
 from kproxy.core.net import Family, Protocol, parse_ip
 from kproxy.endpoint_health import rules
 from kproxy.endpoint_health.dead_connections import DeadConnections
-from kproxy.endpoint_health.monitor import Monitor
+from kproxy.endpoint_health.monitor import Monitor, Publish
 from kproxy.endpoint_health.refusals import Refusal, Refusals, matched
 from kproxy.endpoint_health.report import Report
 from kproxy.endpoint_health.retry_counts import RetryCounts
@@ -38,28 +38,26 @@ class EndpointHealth:
         level: EndpointHealthMode,
         worker: Worker,
         report: Report,
-        publish: Callable[[Health], None],
+        publish: Publish,
     ) -> None:
-        """`publish` hands the plan what is known of failing endpoints."""
         self._family, self._level, self._worker, self._report = family, level, worker, report
         self.table = Table(family, level)
         self._reader, self._retries = self.table.reader(), RetryCounts()
-        publish = publish if level.retries else lambda _: None
         self._monitor = Monitor(family, level, self._reader, report, publish)
         self._raw: packets.RawSocket | None = None
         self._refusals = Refusals(family, self._monitor, self._retries, report, self._send)
         add_keepalives = partial(worker.run, self.table.add_keepalives)
-        self._dead = DeadConnections(family, report, self._send, add_keepalives)
+        self._dead = DeadConnections(family, self._reader, report, self._send, add_keepalives)
         self._applied: Applied | None = None
-        self._has_services = asyncio.Event()
+        self._is_needed = asyncio.Event()
 
     def synced(self, synced: Synced) -> None:
         self._report.ejected(self._applied, synced.applied)
         self._applied = synced.applied
         self._monitor.synced(synced)
         self._dead.synced(synced)
-        if synced.applied.plans:
-            self._has_services.set()
+        if synced.applied.plans and self.table.chains:
+            self._is_needed.set()
 
     def addresses_changed(self) -> None:
         self._monitor.addresses_changed()
@@ -69,10 +67,7 @@ class EndpointHealth:
         return HealthReport(services, tuple(self._report.interventions()))
 
     async def run(self) -> None:
-        """Start it after the first sync, which writes the table."""
-        await self._has_services.wait()
-        if not self.table.chains:
-            return
+        await self._is_needed.wait()
         mark = partial(self._worker.run, self.table.mark_retrying) if self._level.retries else None
         parts = self._monitor, self._report, self._retries
         steps = [self._monitor.recheck]
@@ -82,9 +77,8 @@ class EndpointHealth:
             async with asyncio.TaskGroup() as tasks:
                 if self._level.retries and self._listen(stack, tasks):
                     steps.append(self._heartbeat)
-                    steps += [self._dead.search, self._dead.check] * (
-                        "keepalive" in self.table.chains
-                    )
+                    if rules.KEEPALIVE in self.table.chains:
+                        steps += (self._dead.search, self._dead.check)
                 for step in steps:
                     tasks.create_task(self._repeat(step))
 
@@ -118,7 +112,7 @@ class EndpointHealth:
                 self._dead.note_ack(packet)
             else:
                 refusals.append(packet)
-        for refusal, connection in matched(refusals, self._reader.refused()) if refusals else ():
+        for refusal, connection in matched(refusals, self._reader):
             tasks.create_task(self._attempt(partial(self._refusals.decide, refusal, connection)))
 
     async def _heartbeat(self) -> None:

@@ -21,7 +21,7 @@ from kproxy.endpoint_health.retry_counts import RetryCounts
 from kproxy.endpoint_health.table import Attempt, Reader
 from kproxy.netfilter import conntrack
 
-_OVERDUE_SECONDS = {Protocol.TCP: 0.75, Protocol.UDP: 1.0}
+_OVERDUE_SECONDS = {Protocol.TCP: 0.7, Protocol.UDP: 1.0}
 # Deleting its entry loses a query's answer, which can rightly take a while. Resolvers ask again
 # after 2.5 to 5 s.
 _DNS_SECONDS = 2
@@ -30,7 +30,7 @@ _DNS_SECONDS = 2
 _PATIENCE_SECONDS = (0, 1.85, 3.85)
 # After a late answer, a Service's connections skip their first move for this long.
 _SLOW_SECONDS = 60
-_MIN_GAP_SECONDS, _PENDING_GAP_SECONDS = 0.05, 0.1
+_GAP_SECONDS = 0.1
 # In a flood, polls take a tenth of the time at most.
 _REST_FACTOR = 10
 
@@ -82,9 +82,9 @@ class Silence:
         if due := [each for each in pending if self._is_due(each, now)]:
             await self._move(due)
         oldest = max((age for age in ages.values() if age < self._overdue), default=0)
-        gap = _PENDING_GAP_SECONDS if len(pending) > len(due) else self._overdue
+        gap = _GAP_SECONDS if len(pending) > len(due) else self._overdue
         spent = min(now - started + time.thread_time() - cpu, self._overdue)
-        rest = _MIN_GAP_SECONDS if is_whole else _REST_FACTOR * spent
+        rest = _GAP_SECONDS if is_whole else _REST_FACTOR * spent
         await asyncio.sleep(max(now + min(self._overdue - oldest, gap) - time.monotonic(), rest))
 
     def _forget_ended(self, ages: Mapping[Attempt, float], now: float, is_whole: bool) -> None:

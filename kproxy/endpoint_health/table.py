@@ -3,9 +3,10 @@
 import logging
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from kproxy.backends.base import SupportingRules
@@ -28,6 +29,7 @@ TABLE = "kproxy-health"
 # One read takes no more waiting connections than this, however large a flood is.
 MAX_WAITING = 2048
 _CHECK_SECONDS = 10
+_GUESSES = 8
 _KEEPALIVE_MILLISECONDS = 30_000
 
 
@@ -44,7 +46,7 @@ class Table(SupportingRules):
     def __init__(self, family: Family, level: EndpointHealthMode) -> None:
         self._family, self._level = family, level
         self._rules = rules.Rules(family, level)
-        self._checked_at = 0.0
+        self._checked_at, self._last_error = 0.0, ""
         # The names of the chains whose rules are in the kernel.
         self.chains: frozenset[str] = frozenset()
 
@@ -53,21 +55,22 @@ class Table(SupportingRules):
 
     def update(self, applied: Applied, *, thoroughly: bool) -> bool:
         """Write the table after the first sync, and again after a flush."""
-        is_first = not self._checked_at
-        is_due = thoroughly or time.monotonic() > self._checked_at + _CHECK_SECONDS
-        if is_first or (self.chains and is_due):
+        if thoroughly or (self.chains and time.monotonic() > self._checked_at + _CHECK_SECONDS):
             self._checked_at = time.monotonic()
             try:
-                if is_first or not self._is_whole():
+                if not (self.chains and self._is_whole()):
                     self.install()
             except (KproxyError, OSError) as error:
-                log.warning("no %s endpoint health, which needs nftables: %s", self._family, error)
+                if str(error) != self._last_error:
+                    text = "no %s endpoint health, which needs nftables: %s"
+                    log.warning(text, self._family, error)
+                self._last_error = str(error)
         return False
 
     def install(self) -> None:
         """Replace whatever an earlier daemon has left. Raises `KproxyError` or `OSError`."""
         self._link.delete_table()
-        written = self._declare(*self._rules.chains()) - {"refusal", "keepalive"}
+        written = self._declare(*self._rules.chains()) - {rules.REFUSAL, rules.KEEPALIVE}
         for chain in self._rules.optional_chains() if self._level.retries else ():
             try:
                 written |= self._declare(chain)
@@ -124,7 +127,9 @@ class Reader:
     """Reads the table's sets, for one thread at a time. No read waits for a commit."""
 
     def __init__(self, family: Family, table_rules: rules.Rules) -> None:
-        self._rules, self._link = table_rules, TableLink(nf_tables.Connection(), family, TABLE)
+        self._family, self._rules = family, table_rules
+        # By an endpoint's address, the frontends for which it refused at the last read of all.
+        self._refusing: dict[bytes, set[Frontend]] = {}
         self._attempt = struct.Struct("!" + f"{family.size}sH2x" * 2 + f"{family.size}s")
 
     def waiting(self, protocol: Protocol) -> tuple[dict[Attempt, float], bool]:
@@ -138,10 +143,28 @@ class Reader:
         }
         return ages, len(found) < MAX_WAITING
 
-    def refused(self) -> list[Attempt]:
-        """The attempts whose refusal has just been logged."""
-        keys = self._link.lifetimes(self._rules.refused.name)
-        return [self._attempt_of(key, Protocol.TCP) for key in keys]
+    def refused(
+        self, pairs: Collection[tuple[Address, bytes]]
+    ) -> dict[tuple[Address, bytes], Connection]:
+        """The connection of each client that an endpoint at this address has just refused."""
+        name, found = self._rules.refused.name, {}
+        # Reading the whole set for each refusal would cost by the square of their rate.
+        for client, ip in pairs:
+            for frontend in islice(self._refusing.get(ip, ()), _GUESSES):
+                if self._link.lifetime(name, _packed(client) + _packed(frontend) + ip):
+                    found[client, ip] = Connection(client, frontend)
+                    break
+        if any(pair not in found for pair in pairs):
+            self._refusing = {}
+            for key in self._link.lifetimes(name):
+                connection, ip = self._attempt_of(key, Protocol.TCP)
+                found[connection.client, ip] = connection
+                self._refusing.setdefault(ip, set()).add(connection.destination)
+        return found
+
+    def makes_keepalive_of(self, sequence_number: int) -> bool:
+        name = self._rules.keepalives.name
+        return self._link.lifetime(name, sequence_number.to_bytes(4)) is not None
 
     def last_answer(self, protocol: Protocol, endpoint: Address) -> float | None:
         """The seconds since the endpoint answered any client, if that was within a minute."""
@@ -153,6 +176,10 @@ class Reader:
         """Whether it has answered this client lately. That is known only at the level `eject`."""
         key = client + _packed(endpoint) + bytes((protocol, 0, 0, 0))
         return self._link.lifetime(self._rules.answered.name, key) is not None
+
+    @cached_property
+    def _link(self) -> TableLink:
+        return TableLink(nf_tables.Connection(), self._family, TABLE)
 
     def _attempt_of(self, key: bytes, protocol: Protocol) -> Attempt:
         client, client_port, ip, port, endpoint = self._attempt.unpack(key)

@@ -77,7 +77,7 @@ class SyncLoop:
     def request(self, *, urgent: bool = False) -> None:
         """Ask for a sync. Requests that come before it starts share it.
 
-        An urgent one is for a client that waits, and is not paced.
+        An urgent one is for a client that waits, and is paced only a little.
         """
         if urgent:
             self._urgent.set()
@@ -109,8 +109,10 @@ class SyncLoop:
             await self._wanted.wait()
             self.waiting_since = self.waiting_since or self._requested_at
             if delay := self._pacer.delay(time.monotonic()):
+                soonest = min(delay, self._pacer.urgent_delay(time.monotonic()))
+                await asyncio.sleep(soonest)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._urgent.wait(), delay)
+                    await asyncio.wait_for(self._urgent.wait(), delay - soonest)
             self._wanted.clear()
             self._urgent.clear()
             await self._sync(tracker.drain(), listener)

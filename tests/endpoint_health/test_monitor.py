@@ -89,7 +89,7 @@ class Node(Objects):
     def has_answered(self, protocol, endpoint, client):
         return endpoint in self.known_clients
 
-    def _publish(self, health):
+    def _publish(self, health, urgent):
         self.tracker.health = health
         asyncio.get_running_loop().call_soon(self.sync)
 
@@ -156,6 +156,24 @@ async def test_an_endpoint_that_answers_others_is_never_down_nor_probed_for_long
         assert node.severities()[A] < Severity.DOWN
     assert node.severities() == {A: Severity.INTERMITTENT}
     assert len(node.probes) == 1
+
+
+@on_virtual_clock
+async def test_two_failures_with_an_answer_between_them_do_not_make_it_down(node):
+    node.fail(A)
+    await asyncio.sleep(0.2)
+    node.answers[A] = node.clock.now
+    await asyncio.sleep(2.5)
+    node.fail(A)
+    assert node.severities() == {A: Severity.INTERMITTENT}
+
+
+@on_virtual_clock
+async def test_refused_probes_get_nothing_ejected(node):
+    node.accepts[A], node.answers[B], node.known_clients = False, node.clock.now, {A}
+    node.fail(A, Cause.REFUSED)
+    await asyncio.sleep(10)
+    assert (node.severities(), node.ejected()) == ({A: Severity.DOWN}, set())
 
 
 @pytest.mark.parametrize(

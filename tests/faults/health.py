@@ -46,16 +46,16 @@ def patient_outcomes(cluster, *routes, tries=20):
     return {answer.outcome for answer in ask_all(flows, wait.DEADLINE)}
 
 
-def resent(flow):
+def resent(client):
     """How many packets the client has had to send again."""
-    info = flow.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TOTAL_RETRANSMISSIONS.size)
+    info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TOTAL_RETRANSMISSIONS.size)
     return _TOTAL_RETRANSMISSIONS.unpack(info)[0]
 
 
 def connect(cluster, client, target):
     """The outcome of one patient connection, and how often its SYN was resent."""
     flow = cluster.flow(client, target)
-    return flow.ask(wait.DEADLINE).outcome, resent(flow)
+    return flow.ask(wait.DEADLINE).outcome, resent(flow.socket)
 
 
 def retries(cluster, **labels):

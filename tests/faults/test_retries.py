@@ -28,6 +28,7 @@ from tests.faults.health import (
     failing,
     holds_refusals,
     patient_outcomes,
+    resent,
     retries,
     with_each_algorithm,
 )
@@ -134,16 +135,14 @@ def test_a_full_accept_queue_costs_nothing(cluster):
 def test_a_syn_with_data_never_goes_to_a_second_endpoint(cluster):
     web = annotate(cluster.service("a1", "b1"), "algorithm", "round-robin")
     cut_off(cluster, "b1")
-    before = retries(cluster)
-    for _ in range(2):
-        client = cluster.network["a2"].socket(socket.AF_INET, socket.SOCK_STREAM)
+    clients = [cluster.network["a2"].socket(socket.AF_INET, socket.SOCK_STREAM) for _ in range(2)]
+    for client in clients:
         cluster.defer(client.close)
         client.setblocking(False)
         client.setsockopt(socket.IPPROTO_TCP, _TCP_FASTOPEN_NO_COOKIE, 1)
         assert client.sendto(b"?", socket.MSG_FASTOPEN, web.cluster_ip[:2]) == 1
-    # Of two later connections, one has the same wait, and is retried.
-    assert patient_outcomes(cluster, ("pod", web.cluster_ip), tries=2) == {"a1"}
-    assert retries(cluster) == before + 1
+    # One of them waits for b1. Its first resend has no data, and must not get it moved either.
+    wait.until(lambda: max(map(resent, clients)) >= 3, "the third resend")
 
 
 @in_one_setup
@@ -207,6 +206,27 @@ def test_a_denied_client_changes_nothing_for_the_others(cluster):
     assert patient_outcomes(cluster, *targets) == {"a1"}
     cluster.expect("a2", web.cluster_ip, {"a1", "b1"})
     cluster.expect("a2", sticky.cluster_ip, {"b1"})
+
+
+@in_one_setup
+def test_a_policy_that_rejects_probes_does_not_count_against_its_pod(cluster, family):
+    sticky = cluster.service("a1", families=[family], sessionAffinity="ClientIP")
+    assert cluster.probe("pod", sticky.cluster_ip).outcome == "a1"
+    sticky.set_endpoints("a1", "b1")
+    cluster.expect("a2", cluster.service("b1", families=[family]).cluster_ip, {"b1"})
+    node = cluster.network.node_a.addresses[family]
+    cut_off(cluster, "b1", f"{'ip6' if ':' in node else 'ip'} saddr {node}", "reject")
+    close_port(cluster, "a1")
+    assert patient_outcomes(cluster, ("pod", sticky.cluster_ip), tries=1) == {"b1"}
+
+
+@pytest.mark.long
+@in_one_setup
+def test_a_refusal_arrives_though_the_node_drops_what_kproxy_sends(cluster):
+    lone = cluster.service("a1")
+    close_port(cluster, "a1")
+    cut_off(cluster, "pod", "tcp flags rst ip ttl 64")
+    assert connect(cluster, "pod", lone.cluster_ip) == (REFUSED, 4)
 
 
 @in_one_setup

@@ -69,7 +69,7 @@ def test_an_upgrade_and_the_way_back_lose_nothing(cluster, release, mode_flags):
             assert "ERROR" not in proxy.process.output()
             with running_under(proxy, wrapper, *flags) as earlier:
                 proxy.wait_ready()
-                # That release takes the shared chains or the gate for kube-proxy's, and removes them.
+                # That release removes the shared chains or the gate, as if kube-proxy's.
                 logged(earlier, "kube-proxy's IPv6 ")
 
 

@@ -170,8 +170,10 @@ class IptablesBackend:
             raise SyncError(f"cannot write the turns of least connections: {error}") from None
 
     def hold_health_lease(self, held: bool) -> None:
-        entry = [self._any_client]
-        recent.edit(layout.HEALTH_LEASE, add=entry * held, remove=entry * (not held))
+        if held:
+            recent.edit(layout.HEALTH_LEASE, add=[self._any_client], remove=())
+        else:
+            recent.edit(layout.HEALTH_LEASE, add=(), remove=[self._any_client])
 
     def remove_unused(self) -> None:
         """Nothing is left over: iptables can delete a chain in the sync that unhooks it."""
