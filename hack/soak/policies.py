@@ -24,6 +24,7 @@ def denied_client(cluster: Cluster, stream: Stream, report: Report) -> Iterator[
     """Meanwhile an admitted ClientIP client must keep its endpoint, unless its rules are wiped."""
     network = cluster.network
     denied = network.add_pod("denied", network.node_a, 30)
+    stream.other_clients.update(denied.addresses.values())
     sources = "; ".join(
         f"ip{'6' * (family is Family.IPV6)} saddr {address} drop"
         for family, address in denied.addresses.items()

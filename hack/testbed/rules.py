@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from hack.testbed import wait
@@ -58,7 +58,7 @@ def damaged(proxy: Proxy, stream: Stream) -> Iterator[None]:
         yield
         stream.recover()
         # A connection that happens on the ports of one that failed would meet the same fate.
-        wait.eventually(lambda: _unanswered(proxy, stream.targets), [])
+        wait.eventually(lambda: _unanswered(proxy, stream), [])
 
 
 def flush(proxy: Proxy) -> None:
@@ -126,14 +126,15 @@ def add_chain(proxy: Proxy, target: Target) -> None:
 EDITS: tuple[Callable[[Proxy, Target], None], ...] = (remove_frontend, replace_rule, add_chain)
 
 
-def _unanswered(proxy: Proxy, targets: Collection[Target]) -> list[str]:
-    """The conntrack entries of TCP connections to these targets that nobody has answered."""
+def _unanswered(proxy: Proxy, stream: Stream) -> list[str]:
+    """The conntrack entries of the stream's TCP connections that nobody has answered."""
     listed = "".join(
         proxy.run("conntrack", "-L", "-f", family.lower(), "-p", "tcp", "--state", "SYN_SENT")
         for family in Family
     )
-    entries = re.finditer(r"^.*? dst=(\S+) sport=\d+ dport=(\d+).*", listed, re.MULTILINE)
-    return [entry[0] for entry in entries if Target(entry[1], int(entry[2]), "TCP") in targets]
+    entries = re.finditer(r"^.*? src=(\S+) dst=(\S+) sport=\d+ dport=(\d+).*", listed, re.MULTILINE)
+    own = (entry for entry in entries if entry[1] not in stream.other_clients)
+    return [each[0] for each in own if Target(each[2], int(each[3]), "TCP") in stream.targets]
 
 
 def _nat_rules(proxy: Proxy, containing: str) -> list[str]:

@@ -44,6 +44,8 @@ class Stream:
     ) -> None:
         self._network = network
         self.targets = {route.target for route in routes}
+        # The addresses of others who connect to those targets.
+        self.other_clients: set[str] = set()
         self._routes = itertools.cycle(routes)
         self._rounds_per_lap = max(len(routes) // _PER_ROUND + 1, len(held))
         self._held = deque((route, self._hold(route)) for route in held)

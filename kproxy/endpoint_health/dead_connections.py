@@ -32,6 +32,8 @@ from kproxy.netfilter import conntrack
 # Linux answers one such segment of a connection in half a second. With a fifth of all packets
 # lost, twelve keepalives go unanswered about five times in a million.
 _ROUND_SECONDS, _KEEPALIVES, _MAX_ROUNDS = 0.55, 12, 40
+# An ACK that takes longer counts for the next round.
+_ACK_SECONDS = 0.1
 _MAX_CHECKS, _SENDS_PER_TURN = 4096, 32
 # Connections that were left alone are checked again this often, as their pod may yet vanish.
 _AGAIN_SECONDS = 30
@@ -104,14 +106,15 @@ class DeadConnections:
     async def check(self) -> None:
         """Wait for any connection to be under check, and take one round of all checks."""
         await self._has_checks.wait()
-        pause = asyncio.create_task(asyncio.sleep(_ROUND_SECONDS))
+        next_round = time.monotonic() + _ROUND_SECONDS
         for number, check in enumerate(list(self._checks.values()), start=1):
             numbers = random.getrandbits(32), random.getrandbits(32)
             self._send(_to_client(check.flow, SYN | ACK, *numbers))
             if number % _SENDS_PER_TURN == 0:
                 await asyncio.sleep(0)  # The ACKs have to be read before they fill the buffer.
-        await pause
+        await asyncio.sleep(_ACK_SECONDS)
         await self._judge(list(self._checks.values()))
+        await asyncio.sleep(next_round - time.monotonic())
         if not self._checks:
             self._has_checks.clear()
             self._alive.clear()
