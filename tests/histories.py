@@ -66,6 +66,8 @@ def random_service(rng, family):
     name, shared = rng.choice(SERVICES), [ip(family, 50, 1), ip(family, 50, 2), ip(family, 96, 1)]
     annotations = {
         "kproxy/algorithm": rng.choice([None] * 3 + [*map(str, Algorithm), "nonsense"]),
+        "kproxy/backends": rng.choice([None] * 5 + [f"{rng.choice(SERVICES)}=3,{name}=1,x=0"]),
+        "kproxy/drain": rng.choice([None] * 6 + ["zone/x", "node/there,?"]),
         "kproxy/locality-weights": rng.choice(
             [None] * 4 + ["node=8,zone=2", "other=0,node=1", "?"]
         ),

@@ -44,6 +44,7 @@ def endpoint(
     node: str | None = None,
     *,
     zone: str | None = None,
+    pod: str = "",
     ready: bool | None = True,
     serving: bool | None = None,
     terminating: bool | None = None,
@@ -57,6 +58,7 @@ def endpoint(
         "addresses": [address],
         "nodeName": node,
         "zone": zone,
+        "targetRef": pod and {"kind": "Pod", "namespace": "default", "name": pod},
         "conditions": {key: value for key, value in conditions.items() if value is not None},
         "hints": {key: [{"name": n} for n in names] for key, names in hints.items() if names},
     }

@@ -172,4 +172,4 @@ class Service:
             endpoint = Endpoint(endpoint)
         if not (host := self._network.hosts.get(endpoint.host)):
             return objects.endpoint(endpoint.host, **endpoint.state)
-        return objects.endpoint(host.addresses[family], host.node, **endpoint.state)
+        return objects.endpoint(host.addresses[family], host.node, pod=host.name, **endpoint.state)

@@ -15,22 +15,28 @@ from kproxy.core.net import Protocol, is_port
 from kproxy.core.plan import Algorithm, WarningEvent
 
 ALGORITHM = "kproxy/algorithm"
+BACKENDS = "kproxy/backends"
+DRAIN = "kproxy/drain"
 ENDPOINT_HEALTH = "kproxy/endpoint-health"
 LOCALITY_WEIGHTS = "kproxy/locality-weights"
 PORT_RANGES = "kproxy/port-ranges"
 WEIGHT = "kproxy/weight"
 _BELONGS_ON = {
-    **dict.fromkeys((ALGORITHM, ENDPOINT_HEALTH, LOCALITY_WEIGHTS, PORT_RANGES), "a Service"),
+    **dict.fromkeys(
+        (ALGORITHM, BACKENDS, DRAIN, ENDPOINT_HEALTH, LOCALITY_WEIGHTS, PORT_RANGES), "a Service"
+    ),
     WEIGHT: "an EndpointSlice",
 }
 
 MAX_WEIGHT = 1000
-MAX_PORT_RANGES = 16
+MAX_PORT_RANGES = MAX_BACKENDS = 16
 _MAX_ENTRIES = 256
 
 _MEANT_FOR_US = re.compile(r"k-?proxy[/._-]", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)")
 _RANGE = re.compile(r"([A-Za-z]+)\s*:\s*([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
+_SERVICE_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+_DRAINED = re.compile(r"(pod|node|zone)s?\s*/\s*(\w[\w.-]{0,252})", re.ASCII | re.IGNORECASE)
 
 _T = TypeVar("_T")
 
@@ -54,6 +60,14 @@ class PortRange(NamedTuple):
         return f"{self.protocol}:{self.first}-{self.last}"
 
 
+class Drain(NamedTuple):
+    """The names of the pods, nodes and zones whose endpoints get no new connections."""
+
+    pods: frozenset[str]
+    nodes: frozenset[str]
+    zones: frozenset[str]
+
+
 class ServiceOptions(Struct, frozen=True, kw_only=True, gc=False):
     """What a Service's annotations ask for. `ServiceInfo` inherits these fields."""
 
@@ -62,6 +76,9 @@ class ServiceOptions(Struct, frozen=True, kw_only=True, gc=False):
     port_ranges: tuple[PortRange, ...]
     # Whether `--endpoint-health` applies to it.
     health_checked: bool
+    # The names of the Services that share its new connections, each with its share.
+    backends: tuple[tuple[str, int], ...]
+    drain: Drain | None
 
 
 class Annotations:
@@ -80,6 +97,8 @@ class Annotations:
             locality=self.locality_weights(),
             port_ranges=self.port_ranges(),
             health_checked=self.health_checked(),
+            backends=self.backends(),
+            drain=self.drain(),
         )
 
     def algorithm(self, default: Algorithm) -> Algorithm:
@@ -135,6 +154,25 @@ class Annotations:
                 self._warnings.append(limits.exceeded(message))
         return ranges
 
+    def backends(self) -> tuple[tuple[str, int], ...]:
+        if BACKENDS not in self._values:
+            return ()
+        given: dict[str, int] = {}
+        for name, share in self._entries(BACKENDS, self._backend):
+            if name not in given and len(given) == MAX_BACKENDS:
+                message = f"{name} gets no share: a Service may have {MAX_BACKENDS} backends"
+                self._warnings.append(limits.exceeded(message))
+            elif given.setdefault(name, share) != share:
+                self._warn(BACKENDS, f"{name} is given twice; using {given[name]}")
+        return tuple(sorted(given.items()))
+
+    def drain(self) -> Drain | None:
+        entries = list(self._entries(DRAIN, _drained)) if DRAIN in self._values else []
+        if not entries:
+            return None
+        kinds = ("pod", "node", "zone")
+        return Drain(*(frozenset(name for k, name in entries if k == kind) for kind in kinds))
+
     def _check_names(self, names: Iterable[str]) -> None:
         kind = "an EndpointSlice" if self._slice_name else "a Service"
         for name in names:
@@ -160,6 +198,12 @@ class Annotations:
             raise ValueError(f"{entry!r:.40} is not node=N, zone=N or other=N")
         return place, self._weight(LOCALITY_WEIGHTS, weight)
 
+    def _backend(self, entry: str) -> tuple[str, int]:
+        name, equals, share = (part.strip() for part in entry.lower().partition("="))
+        if not (equals and _SERVICE_NAME.fullmatch(name)):
+            raise ValueError(f"{entry!r:.40} is not a Service's name and a share, such as web=95")
+        return name, self._weight(BACKENDS, share.removesuffix("%"))
+
     def _weight(self, name: str, text: str) -> int:
         """Round a number to a valid weight. A positive one never becomes 0, which would drain."""
         problem = f"{text!r:.40} is not a whole number from 0 to {MAX_WEIGHT}"
@@ -174,6 +218,12 @@ class Annotations:
     def _warn(self, name: str, problem: str) -> None:
         owner = f" of {self._slice_name}" if self._slice_name else ""
         self._warnings.append(WarningEvent("InvalidValue", f"annotation {name}{owner}: {problem}"))
+
+
+def _drained(entry: str) -> tuple[str, str]:
+    if not (match := _DRAINED.fullmatch(entry)):
+        raise ValueError(f"{entry!r:.40} is not pod/NAME, node/NAME or zone/NAME")
+    return match[1].lower(), match[2]
 
 
 def _port_range(entry: str) -> PortRange:

@@ -5,6 +5,7 @@ from datetime import datetime
 from operator import attrgetter
 from sys import intern
 from typing import TypeAlias
+from zlib import crc32
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -17,6 +18,7 @@ from kproxy.core.plan import WarningEvent
 
 TRIGGER_TIME_ANNOTATION = "endpoints.kubernetes.io/last-change-trigger-time"
 _NAME = attrgetter("name")
+_POD_ID_SIZE = 4
 
 
 class Endpoint(Struct, frozen=True, gc=False):
@@ -35,11 +37,17 @@ class Endpoint(Struct, frozen=True, gc=False):
     def weight(self) -> int:
         return 1
 
+    @property
+    def idle(self) -> str:
+        return ""
+
 
 class WeightedEndpoint(Endpoint, frozen=True, gc=False):
-    """An endpoint whose slice has a weight. As a subclass, it costs the others no memory."""
+    """An endpoint that is weighted or steered. As a subclass, it costs the others no memory."""
 
     weight: int = 1
+    # Why steering wants no new connection to go to it, if that is so.
+    idle: str = ""
 
 
 class SliceInfo(Struct, frozen=True, gc=False):
@@ -49,10 +57,23 @@ class SliceInfo(Struct, frozen=True, gc=False):
     ports: tuple[tuple[str, Protocol, int], ...]
     endpoints: tuple[Endpoint, ...]
     warnings: tuple[WarningEvent, ...] = ()
+    # The `pod_id` of each endpoint, one after another. The names would take five times the memory.
+    pods: bytes = b""
+    # The backing Service that it was taken from, if it stands among another Service's slices.
+    backend: str = ""
+
+    def pod_ids(self) -> list[bytes]:
+        starts = range(0, _POD_ID_SIZE * len(self.endpoints), _POD_ID_SIZE)
+        return [self.pods[start : start + _POD_ID_SIZE] for start in starts]
 
 
 # All the slices of one Service, in order of name.
 Slices: TypeAlias = tuple[SliceInfo, ...]
+
+
+def pod_id(name: str) -> bytes:
+    """Stands for a pod's name among the endpoints of one Service."""
+    return crc32(name.encode(errors="replace")).to_bytes(_POD_ID_SIZE)
 
 
 def _owner(endpoint_slice: EndpointSlice, family: Family) -> Key | None:
@@ -73,6 +94,7 @@ def _slice_info(endpoint_slice: EndpointSlice, family: Family) -> SliceInfo:
         if port.name is not None and port.port and is_port(port.port) and port.protocol in PROTOCOLS
     )
     endpoints: list[Endpoint] = []
+    pods: list[str] = []
     warnings: list[WarningEvent] = []
     for entry in endpoint_slice.endpoints or ():
         if not entry.addresses:
@@ -85,6 +107,7 @@ def _slice_info(endpoint_slice: EndpointSlice, family: Family) -> SliceInfo:
             message = f"skipping {entry.addresses[0]!r:.80} in {name}: not an {family} address"
             warnings.append(WarningEvent("InvalidValue", message))
             continue
+        pods.append(entry.target_ref.name)
         conditions, hints = entry.conditions, entry.hints
         endpoints.append(
             Endpoint(
@@ -101,7 +124,7 @@ def _slice_info(endpoint_slice: EndpointSlice, family: Family) -> SliceInfo:
     weight = Annotations(endpoint_slice.metadata.annotations, warnings, name).weight()
     if weight is not None:
         endpoints = [WeightedEndpoint(**asdict(each), weight=weight) for each in endpoints]
-    return SliceInfo(name, ports, tuple(endpoints), tuple(warnings))
+    return SliceInfo(name, ports, tuple(endpoints), tuple(warnings), b"".join(map(pod_id, pods)))
 
 
 def _names(hints: tuple[objects.Hint, ...]) -> tuple[str, ...]:

@@ -119,12 +119,17 @@ class EndpointHints(_Fields, frozen=True):
     for_nodes: tuple[Hint, ...] = ()
 
 
+class TargetRef(_Fields, frozen=True):
+    name: str = ""
+
+
 class SliceEndpoint(_Fields, frozen=True):
     addresses: tuple[str, ...] | None = None
     conditions: EndpointConditions = EndpointConditions()
     node_name: str = ""
     zone: str = ""
     hints: EndpointHints | None = None
+    target_ref: TargetRef = TargetRef()
 
 
 class EndpointPort(_Fields, frozen=True):

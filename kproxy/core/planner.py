@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from kproxy.core import fallbacks, trimming, verdicts
+from kproxy.core import fallbacks, steering, trimming, verdicts
 from kproxy.core.balancing import SLOT_LIMIT, SlotBudget, slots_needed
 from kproxy.core.claims import Claims
 from kproxy.core.cluster import Batch
@@ -26,6 +26,9 @@ class Planner:
         self._services: dict[Key, ServiceInfo] = {}
         self._slices: dict[Key, Slices] = {}
         self._merged: dict[Key, MergedSlices] = {}
+        # The slices of the Services that are steered, and the Services that name each backing one.
+        self._steered: dict[Key, Slices] = {}
+        self._backed: dict[Key, set[Key]] = {}
         self._claims = Claims()
         self._health: Health = {}
         self._budget = SlotBudget(slot_limit)
@@ -57,17 +60,23 @@ class Planner:
         return changes
 
     def slices(self, key: Key) -> Slices:
-        return self._slices.get(key, ())
+        """The slices that the Service is planned from."""
+        return self._steered[key] if key in self._steered else self._slices.get(key, ())
+
+    def resliced(self, batch: Batch) -> set[Key]:
+        """The Services whose `slices` this batch may have changed."""
+        changed = {*batch.services, *batch.slices}
+        return changed.union(*(self._backed[key] for key in changed & self._backed.keys()))
 
     def _store(self, batch: Batch) -> set[Key]:
         """Store the batch's objects, and return the Services whose plans they may change."""
-        affected = {*batch.services, *batch.slices}
         for key, service in batch.services.items():
+            self._index_backends(key, self._services.get(key), service)
             self._claims.replace(key, self._services.pop(key, None), service)
             self._merged.pop(key, None)
             if service:
                 self._services[key] = service
-        affected |= self._claims.settle()
+        affected = self.resliced(batch) | self._claims.settle()
         for key, slices in batch.slices.items():
             if slices:
                 self._slices[key] = slices
@@ -86,18 +95,35 @@ class Planner:
             self._health = new
         return affected
 
+    def _index_backends(self, key: Key, old: ServiceInfo | None, new: ServiceInfo | None) -> None:
+        for backing in steering.backing_keys(key, old):
+            self._backed[backing].remove(key)
+            if not self._backed[backing]:
+                del self._backed[backing]
+        for backing in steering.backing_keys(key, new):
+            self._backed.setdefault(backing, set()).add(key)
+
+    def _slices_of(self, key: Key) -> Slices | None:
+        return self._slices.get(key, ()) if key in self._services else None
+
     def _plan(self, key: Key, node: NodePlan) -> ServicePlan | None:
         service = self._services.get(key)
+        self._steered.pop(key, None)
         if service is None:
             self._budget.request(key, "", 0)
             self._lists.request(key, "", 0)
             return None
-        slices, warnings = trimming.within_limits(service, self._slices.get(key, ()))
+        if service.backends or service.drain:
+            self._steered[key] = steering.steered_slices(key, service, self._slices_of)
+        slices, warnings = trimming.within_limits(service, self.slices(key))
+        if service.backends:
+            warnings += steering.missing_backends(key, service, self._slices_of)
         if warnings:
             service = replace(service, warnings=(*service.warnings, *warnings))
         kept = self._merged.pop(key, None)
         merged = kept.changed_to(slices) if kept and slices else MergedSlices(slices, node)
-        if sum([len(info.endpoints) for info in slices]) >= KEEP_MERGED_FROM:
+        is_large = sum([len(info.endpoints) for info in slices]) >= KEEP_MERGED_FROM
+        if is_large and key not in self._steered:
             self._merged[key] = merged
         plan = verdicts.plan_service(key, service, merged, node, self._claims)
         plan = fallbacks.within(plan, node.capabilities)

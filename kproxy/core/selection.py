@@ -110,6 +110,8 @@ def why_left_out(endpoint: Endpoint, pool: Pool, node: NodePlan) -> str:
         return "not on this node, and the traffic policy is Local"
     if not endpoint.ready and pool.basis is not Basis.TERMINATING:
         return "terminating, while others are ready"
+    if endpoint.idle:
+        return endpoint.idle
     if not endpoint.weight:
         return "its slice has weight 0"
     if any(address.ip == endpoint.ip for address in pool.draining):

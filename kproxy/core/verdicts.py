@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from kproxy.core import limits
+from kproxy.core import limits, steering
 from kproxy.core.claims import Claims, claims_of, port_of, range_claims_of
 from kproxy.core.endpoints import Slices, WeightedEndpoint
 from kproxy.core.guards import guards_of
@@ -35,7 +35,8 @@ def plan_service(
     claims: Claims,
 ) -> ServicePlan:
     warnings = set(service.warnings)
-    for info in merged.slices:
+    # A backing Service reports the faults of its own slices.
+    for info in (each for each in merged.slices if not each.backend):
         warnings.update(info.warnings)
     won: dict[PortInfo, dict[Frontend, FrontendKind]] = {port: {} for port in service.ports}
     for frontend, claim in claims_of(key, service):
@@ -101,6 +102,11 @@ class _Verdicts:
     def __init__(self, service: ServiceInfo, merged: MergedSlices, node: NodePlan) -> None:
         self._service, self._merged, self._node = service, merged, node
         self._weighted = has_weights(service, merged.slices)
+        # Each backing Service is selected from by itself, and so are the Service's own slices.
+        self._backends = {
+            name: MergedSlices(tuple(each for each in merged.slices if each.backend == name), node)
+            for name in (("", *dict(service.backends)) if service.backends else ())
+        }
         self.guards = guards_of(service, node)
 
     def plan_port(
@@ -133,6 +139,12 @@ class _Verdicts:
 
     def _pool(self, port: PortName, policy: TrafficPolicy) -> Pool:
         service, node = self._service, self._node
+        if service.backends:
+            found = {name: each.endpoints(port) for name, each in self._backends.items()}
+            pools = {
+                n: select_weighted(e, policy, node, service.locality) for n, e in found.items()
+            }
+            return steering.split(pools, found, dict(service.backends))
         if self._weighted:
             return select_weighted(self._merged.endpoints(port), policy, node, service.locality)
         return select(self._merged.candidates(port), policy)
@@ -171,7 +183,7 @@ def _health_check(service: ServiceInfo, slices: Slices, node: NodePlan) -> Healt
         return None
     listed, name = [info.endpoints for info in slices if info.ports], node.name
     here = [e for endpoints in listed for e in endpoints if e.node_name == name and e.ready]
-    # A node whose endpoints all have weight 0 asks the load balancer to use the other nodes.
-    if any(e.ready and e.weight for endpoints in listed for e in endpoints):
-        here = [endpoint for endpoint in here if endpoint.weight]
+    # A node whose endpoints are all weighted or steered away asks for no traffic.
+    if any(e.ready and e.weight and not e.idle for endpoints in listed for e in endpoints):
+        here = [endpoint for endpoint in here if endpoint.weight and not endpoint.idle]
     return HealthCheck(service.health_check_node_port, len({endpoint.ip for endpoint in here}))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
+from kproxy.core import steering
 from kproxy.core.net import Address, format_ip
 from kproxy.core.plan import FrontendPlan
 from kproxy.diagnosis.view import PortView, View
@@ -24,6 +25,9 @@ class State(enum.StrEnum):
     NOT_READY = "not ready"
     # Ready, but this node sends it no new connection.
     NOT_USED = "not used"
+    # `kproxy/drain` names it. It is drained once it has no connection left on this node.
+    DRAINING = "draining"
+    DRAINED = "drained"
     LEFT = "left"
     # The flow goes to the frontend's own address.
     UNTRANSLATED = "untranslated"
@@ -78,10 +82,13 @@ class _Port:
         fronts = {
             e.frontend.endpoint_for(Address(e.frontend.ip, e.frontend.port)) for e in plan.frontends
         }
-        for address in sorted({*self.live, *(in_use if idle_too else ())}):
+        drained = {a for a, each in known.items() if each.idle == steering.DRAINED} - in_use
+        for address in sorted({*self.live, *(in_use | drained if idle_too else ())}):
             if not (endpoint := known.get(address)):
                 is_front = address in fronts or Address(b"", address.port) in fronts
                 state = State.UNTRANSLATED if is_front else State.LEFT
+            elif address in drained:
+                state = State.DRAINING if address in self.live else State.DRAINED
             elif endpoint.terminating:
                 state = State.TERMINATING
             elif not endpoint.ready:
@@ -139,7 +146,8 @@ def count(view: View, chosen: Iterable[tuple[PortView, FrontendPlan]], *, idle_t
 
 
 def _unusual_first(each: EndpointCount) -> tuple[bool, int, int]:
-    is_unusual = each.state in (State.LEFT, State.UNTRANSLATED) or 2 * each.unanswered > each.live
+    states = (State.LEFT, State.UNTRANSLATED, State.DRAINING, State.DRAINED)
+    is_unusual = each.state in states or 2 * each.unanswered > each.live
     return not is_unusual, -each.live, -each.unanswered
 
 

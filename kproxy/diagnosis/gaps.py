@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
+from kproxy.core.balancing import shares
 from kproxy.core.net import Family
 from kproxy.core.objects import Key, Service
 from kproxy.core.plan import Algorithm, Refusal
@@ -21,12 +22,27 @@ class Gap(NamedTuple):
 
 
 def notes(view: View, key: Key) -> Iterator[str]:
-    """A sentence for each thing that a Service lacks: rules, frontends or endpoints."""
+    """A sentence for each thing that a Service lacks, and for how it is split between others."""
     if reason := why_no_rules(view, key):
         yield f"{key} has no rules: {reason}"
     yield from (gap.cause for gap in frontend_gaps(view, key))
     gaps = (endpoint_gap(port) for port in view.ports(key))
     yield from dict.fromkeys(gap.cause for gap in gaps if gap)
+    yield from dict.fromkeys(filter(None, map(_split, view.ports(key))))
+
+
+def _split(port: PortView) -> str:
+    """How the port's new connections are shared between its backing Services, if it has any."""
+    pool = next(iter(port.plan.pools().values()), None)
+    backends = {e.ip: info.backend for info in reversed(port.slices) for e in info.endpoints}
+    if not (pool and any(info.backend for info in port.slices)):
+        return ""
+    totals: dict[str, float] = {}
+    for address, share in shares(port.plan, pool).items():
+        name = backends.get(address.ip) or "its own endpoints"
+        totals[name] = totals.get(name, 0) + share
+    parts = (f"{words.percent(share)} to {name}" for name, share in sorted(totals.items()))
+    return f"{port} sends {', '.join(parts)}"
 
 
 def why_no_rules(view: View, key: Key) -> str | None:

@@ -62,7 +62,9 @@ class View:
         for family in Family:
             batch, planner = first_batch(family, config, objects), Planner()
             planner.apply(batch)
-            families[family] = FamilyView(batch.node, planner.plans, batch.slices)
+            slices = {key: planner.slices(key) for key in planner.resliced(batch)}
+            slices = {key: each for key, each in slices.items() if each}
+            families[family] = FamilyView(batch.node, planner.plans, slices)
         nodes = {obj.key.name: node_info(obj) for obj in objects if isinstance(obj, Node)}
         return cls(config, (obj for obj in objects if isinstance(obj, Service)), nodes, families)
 

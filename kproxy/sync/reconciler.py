@@ -63,7 +63,7 @@ class Reconciler:
 
     def sync(self, batch: Batch) -> Synced | Failed:
         """Take in a batch, and make one attempt to write all that is pending."""
-        self._pending.update(self._planner.apply(batch), batch.slices)
+        self._pending.update(self._planner.apply(batch), self._planner.resliced(batch))
         before = self.applied or Applied(batch.node)
         desired = {key: self._desired(batch.node, key) for key in sorted(self._pending)}
         pairs = (Change(before.plans.get(key), plan) for key, plan in desired.items())

@@ -92,7 +92,7 @@ def test_a_saved_ruleset_loads_and_is_then_repaired(netns, version):
         return sorted(re.sub(r"expires \w+|elements = |[{},]", "", listed).split())
 
     with netns.entered():
-        written = fill(netns, seed=237)
+        written = fill(netns, seed=167)
         saved = netns.run(*nft, "list", "ruleset")
         features = (
             "range-endpoints",

@@ -141,6 +141,7 @@ def _endpoint(endpoint: Any) -> objects.SliceEndpoint:
         endpoint.node_name,
         endpoint.zone,
         _hints(endpoint.hints) if endpoint.HasField("hints") else None,
+        objects.TargetRef(endpoint.target_ref.name),
     )
 
 

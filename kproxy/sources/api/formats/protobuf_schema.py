@@ -74,10 +74,12 @@ _MESSAGES = {
     "Endpoint": {
         "addresses": "1 []string",
         "conditions": "2 bytes",
+        "target_ref": "4 ObjectReference",
         "node_name": "6 string",
         "zone": "7 string",
         "hints": "8 bytes",
     },
+    "ObjectReference": {"name": "3 string"},
     "EndpointConditions": {"ready": "1 bool", "serving": "2 bool", "terminating": "3 bool"},
     "EndpointHints": {"for_zones": "1 []Hint", "for_nodes": "2 []Hint"},
     "Hint": {"name": "1 string"},
