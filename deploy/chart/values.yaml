@@ -52,7 +52,7 @@ extraEnv: []
 
 # No limits: use grows with the cluster, and a killed proxy leaves stale rules.
 resources:
-  requests: {cpu: 25m, memory: 64Mi}
+  requests: {cpu: 25m, memory: 96Mi}
 # The rules keep serving while a pod is replaced.
 updateStrategy:
   type: RollingUpdate

@@ -102,6 +102,15 @@ spec:
             summary: The conntrack table on {{ $labels.instance }} is about to drop new connections.
             runbook_url: docs/troubleshooting.md#kproxyconntrackfull
 
+        # Two datagrams of one new flow can race, so a few drops are normal.
+        - alert: KproxyConntrackDropping
+          expr: rate(kproxy_conntrack_drops_total{job="kproxy"}[5m]) > 1
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: conntrack on {{ $labels.instance }} drops new connections.
+            runbook_url: docs/troubleshooting.md#kproxyconntrackdropping
+
         # One reload of a firewall is a few repairs within seconds, and is over before `for` is.
         - alert: KproxyRulesKeepChanging
           expr: sum by (instance) (increase(kproxy_rule_repairs_total{job="kproxy"}[10m])) > 0
@@ -119,3 +128,33 @@ spec:
           annotations:
             summary: Endpoints that are ready fail the clients of {{ $labels.instance }}.
             runbook_url: docs/troubleshooting.md#kproxyendpointsejected
+
+        # The rest need --service-metrics.
+        - alert: KproxyServiceFailing
+          expr: |
+            sum by (namespace, service, port) (rate(kproxy_service_failed_connections_total{job="kproxy"}[5m]))
+            > 0.1 + 0.05 * sum by (namespace, service, port) (rate(kproxy_service_connections_total{job="kproxy"}[5m]))
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: Connections to {{ $labels.namespace }}/{{ $labels.service }}:{{ $labels.port }} fail.
+            runbook_url: docs/troubleshooting.md#kproxyservicefailing
+
+        - alert: KproxyServiceRetrying
+          expr: |
+            sum by (namespace, service, port) (rate(kproxy_service_saved_connections_total{job="kproxy"}[5m])) > 0
+          for: 30m
+          labels: {severity: info}
+          annotations:
+            summary: Retries hide a failing endpoint of {{ $labels.namespace }}/{{ $labels.service }}:{{ $labels.port }}.
+            runbook_url: docs/troubleshooting.md#kproxyserviceretrying
+
+        - alert: KproxyServiceSlowHandshakes
+          expr: |
+            sum by (namespace, service, port) (rate(kproxy_service_handshake_seconds_bucket{job="kproxy", le="0.5"}[5m]))
+            < 0.9 * sum by (namespace, service, port) (rate(kproxy_service_handshake_seconds_count{job="kproxy"}[5m]))
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: Connections to {{ $labels.namespace }}/{{ $labels.service }}:{{ $labels.port }} are slow to open.
+            runbook_url: docs/troubleshooting.md#kproxyserviceslowhandshakes

@@ -1,4 +1,4 @@
-"""Measures `kproxy connections` over 250,000 conntrack entries, against a real API server.
+"""Measures `kproxy connections` and `top` over 250,000 conntrack entries, beside a daemon.
 
 Run `python -m hack.benchmarks.connections`. The entries are in a throwaway namespace. They stay
 below the host's conntrack limit, which is never changed, so a small limit makes them fewer.
@@ -15,16 +15,14 @@ from hack.testbed import isolation, objects
 from hack.testbed.control_plane import ControlPlane
 from hack.testbed.namespace import Namespace
 from hack.testbed.network import IPV4
+from hack.testbed.process import Process
 
 ENTRIES, SERVICES, ENDPOINTS, RUNS = 250_000, 100, 10, 3
+KPROXY = [sys.executable, "-m", "kproxy"]
 # The packets get their entries on the way out, and end at loopback.
-RULES = f"""table ip benchmark {{
-    chain output {{
-        type nat hook output priority -100
-        tcp dport 80 dnat to 10.244.0.1-10.244.0.{ENDPOINTS}:8080
-    }}
-    chain sink {{ type filter hook prerouting priority -300; iif lo drop; }}
-}}"""
+RULES = """table ip benchmark {
+    chain sink { type filter hook prerouting priority -300; iif lo ip daddr 10.244.0.0/16 drop; }
+}"""
 # A process inherits its parent's peak memory, so a small one starts the command.
 MEASURE = """
 import resource, subprocess, sys, time
@@ -69,18 +67,24 @@ def main() -> None:
         cluster_ips = create_services(control_plane)
         node.ip("route add 10.0.0.0/8 dev lo")
         node.run("nft", "-f-", input=RULES)
-        command = [sys.executable, "-m", "kproxy", "connections", "-ojson"]
-        command += [f"--kubeconfig={control_plane.kubeconfig}", "--cluster-cidr=10.244.0.0/16"]
+        flags = [f"--kubeconfig={control_plane.kubeconfig}", "--cluster-cidr=10.244.0.0/16"]
+        daemon = Process(node, [*KPROXY, *flags, "--endpoint-health=off"], Path(folder) / "log")
         try:
+            daemon.until(lambda: "serving" in daemon.output(), "the first sync")
             open_connections(node, cluster_ips, count)
-            for _ in range(RUNS):
-                output = node.run(sys.executable, "-c", MEASURE, *command)
-                report, _, figures = output.rstrip().rpartition("\n")
-                if (live := json.loads(report)["live"]) != count:
-                    raise SystemExit(f"counted {live} connections, not {count}")
+            for name in ["connections"] * RUNS + ["top"] * RUNS:
+                output = node.run(sys.executable, "-c", MEASURE, *KPROXY, name, "-ojson")
+                text, _, figures = output.rstrip().rpartition("\n")
+                report = json.loads(text)
+                live = sum(each["live"] for each in report.get("services", [report]))
+                if abs(live - count) > count * (0.01 if name == "top" else 0):
+                    raise SystemExit(f"{name} counted {live} connections, not {count}")
                 seconds, cpu, mib = map(float, figures.split())
-                print(f"{count} entries: {cpu:.2f} s of CPU ({seconds:.2f} s), peak {mib:.0f} MiB")
+                print(
+                    f"{name}, {count} entries: {seconds:.2f} s, {cpu:.2f} s of CPU, {mib:.0f} MiB"
+                )
         finally:
+            daemon.kill()
             node.run("conntrack", "--flush")
 
 

@@ -16,6 +16,9 @@ from hack.benchmarks.trial import Trial
 from hack.benchmarks.workload import Addresses, Shape, Size
 from hack.benchmarks.writer import Write, Writer
 
+# How many of the Services have traffic, for a scrape.
+IN_USE = 200
+
 
 def wide_service(session: Session, peer: str) -> None:
     inventory, endpoints = session.inventory, session.options.wide_endpoints
@@ -88,7 +91,9 @@ def service_metrics(session: Session, peer: str) -> None:
                 _start(trial, size)
             trial.settle(session.options.budget)
         # Two nodes take turns, so that the machine's moods fall on both alike.
-        ips = [workload.cluster_ip(number) for number in size.spread(100)]
+        ips = [workload.cluster_ip(number) for number in size.spread(IN_USE)]
+        for ip in ips:
+            on.rig.time_connect(ip)
         for name, time_off, time_on in [
             ("connect", off.rig.time_connect, on.rig.time_connect),
             ("packet", off.rig.time_packet, on.rig.time_packet),
@@ -96,16 +101,18 @@ def service_metrics(session: Session, peer: str) -> None:
             pairs = session.take(((time_off(ip), time_on(ip)) for ip in itertools.cycle(ips)), 0.3)
             record(f"{name}_off", Figure.median([seconds for seconds, _ in pairs]))
             record(f"{name}_on", Figure.median([seconds for _, seconds in pairs]))
-        record("scrape", Figure.median(session.take(_scrapes(on, size), share=0.3, least=3)))
+        record(
+            "scrape", Figure.median(session.take(_scrapes(on, len(set(ips))), share=0.3, least=3))
+        )
 
 
-def _scrapes(trial: Trial, size: Size) -> Iterator[float]:
+def _scrapes(trial: Trial, in_use: int) -> Iterator[float]:
     while True:
         started = time.perf_counter()
         text = trial.proxy.metrics().text
         seconds = time.perf_counter() - started
-        if (series := text.count("\nkproxy_service_connections_total{")) != size.services:
-            raise RuntimeError(f"a scrape showed {series} of {size.services} Services")
+        if (series := text.count("\nkproxy_service_connections_total{")) != in_use:
+            raise RuntimeError(f"a scrape showed {series} Services, with {in_use} in use")
         yield seconds
 
 

@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
@@ -116,8 +116,11 @@ class Backend(Protocol):
     def read(self) -> Listing:
         """What the kernel holds. Changes nothing, and needs no sync before it."""
 
-    def counters(self, frontends: Collection[Frontend]) -> dict[tuple[Frontend, CounterKind], int]:
-        """The kernel's counts for these frontends. Any thread may call this at any time."""
+    def counters(self, frontends: Iterable[Frontend]) -> dict[tuple[Frontend, CounterKind], int]:
+        """The kernel's counts for these frontends. Any thread may call this at any time.
+
+        nftables mode counts only refusals, and gives them by the packets' own destinations.
+        """
 
     def remove(self) -> bool:
         """Delete all of this back end's rules; return whether there were any."""

@@ -1,6 +1,6 @@
 """The back end of an IP family that this node cannot serve."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from kproxy.backends.base import CounterKind, Listing
 from kproxy.core.least_connections import CatchUp
@@ -56,7 +56,7 @@ class UnavailableBackend:
     def read(self) -> Listing:
         return Listing({}, {})
 
-    def counters(self, frontends: Collection[Frontend]) -> dict[tuple[Frontend, CounterKind], int]:
+    def counters(self, frontends: Iterable[Frontend]) -> dict[tuple[Frontend, CounterKind], int]:
         return {}
 
     def remove(self) -> bool:

@@ -4,12 +4,11 @@ import logging
 import time
 
 from kproxy import kube_proxy
-from kproxy.backends import modes
+from kproxy.backends import modes, side_table
 from kproxy.config.settings import Settings
 from kproxy.core.net import Family
 from kproxy.daemon import lock as node_lock
 from kproxy.daemon.introspection import running_daemon
-from kproxy.endpoint_health import table as health_table
 from kproxy.errors import KproxyError
 from kproxy.host import privileges, sysctls
 from kproxy.kube_proxy import ipvs
@@ -48,8 +47,8 @@ def _wait_for_kube_proxy() -> None:
 
 def _remove(settings: Settings) -> None:
     ours = list(modes.remove_all_but(None))
-    if health_table.remove_tables():
-        log.info("removed the tables of --endpoint-health")
+    for name in filter(side_table.remove, (side_table.HEALTH, side_table.TRAFFIC)):
+        log.info("removed the table %s", name)
     if ours:
         log.info("removed kproxy's rules: %s", ", ".join(ours))
     leftovers, has_ipvs = kube_proxy.leftovers(), ipvs.has_interface() or ipvs.has_sets()

@@ -64,11 +64,12 @@ _INPUT = (
     Option("namespace", "", _NAMESPACE, "",
            "for a TARGET or a manifest that names none (default: the context's)", short="n"),
 )
+_CLUSTER = _INPUT[2:]
 _NODE = Option("node", "", types.NODE_NAME, "",
                "the node to answer for; short for --hostname-override")
 _NODES = (
     Option("node", "", types.NODE_NAME, "", "run on this node, through the API server"),
-    Option("all-nodes", "", types.BOOL, False, "run on every node, and group those that agree"),
+    Option("all-nodes", "", types.BOOL, False, "run on every node"),
     Option("proxy-namespace", "", _NAMESPACE, "kube-system", "where the proxy's pods are"),
 )
 _OUTPUT = Option("output", "", types.choice(["text", "json"]), "text", "the format", short="o")
@@ -112,7 +113,7 @@ COMMANDS = {
     ),
     "trace": Command(
         "TARGET", "follow one packet, and name the rule that stops it",
-        (*_INPUT,
+        (*_INPUT, *_NODES,
          Option("from", "", _SOURCE, "", "the client (default: this node, or any with --wait)"),
          Option("wait", "", types.BOOL, False, "send nothing; follow the client's next attempt"),
          Option("timeout", "", types.PERIOD, "1m", "how long to wait for that"), _OUTPUT),
@@ -121,9 +122,18 @@ COMMANDS = {
     ),
     "connections": Command(
         "[TARGET]", "count the live connections of each endpoint and client",
-        (*_INPUT, Option("watch", "", types.BOOL, False, "count again every 2 s", short="w"),
-         _OUTPUT),
+        (*_INPUT, *_NODES,
+         Option("watch", "", types.BOOL, False, "count again every 2 s", short="w"), _OUTPUT),
         _TARGET,
+    ),
+    "top": Command(
+        "[SERVICE]", "show the cluster's Service traffic and its failures, live",
+        (*_CLUSTER, *_NODES,
+         Option("once", "", types.BOOL, False, "print once, as it does into a pipe"),
+         Option("sort-by", "", types.choice(["connections", "failures", "latency", "bytes"]),
+                "connections", "the order of the rows"), _OUTPUT),
+        "With a SERVICE it shows that one's endpoints and clients. Beside a running kproxy it "
+        "shows only that node. Printing once, it exits 1 if a node could not be asked.",
     ),
 }
 # fmt: on

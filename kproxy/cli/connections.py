@@ -2,11 +2,12 @@
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic, sleep, strftime
 
 from kproxy.cli import terminal
 from kproxy.cli.inputs import Inputs
+from kproxy.config.values import Values
 from kproxy.diagnosis import connections, targets, words
 from kproxy.diagnosis.connections import ClientCount, Report
 from kproxy.diagnosis.view import View
@@ -24,24 +25,42 @@ _CLEAR_SCREEN = "\x1b[H\x1b[J"
 def run(inputs: Inputs) -> int:
     target = inputs.target() if inputs.arguments else None
     if sys.platform != "linux":
-        raise KproxyError("this reads a node's kernel, so it runs only on Linux")
+        raise KproxyError("this reads a node's kernel; use --node or --all-nodes")
     require_net_admin()
-    started, view = monotonic(), inputs.in_force(target)
+
+    def count() -> Report:
+        inputs.forget_cluster()
+        inputs.require_node(view := inputs.in_force(target))
+        return _count(inputs, view, target)
+
+    return _print(count, inputs.flags, one_service=bool(target))
+
+
+def run_on_nodes(flags: Values, arguments: Sequence[str]) -> int:
+    from kproxy.cli import remote
+
+    named = remote.targets_of(flags, arguments)
+
+    def count() -> Report:
+        return connections.merged(*remote.ask_all("connections", flags, named, Report))
+
+    return _print(count, flags, one_service=bool(named))
+
+
+def _print(count: Callable[[], Report], flags: Values, *, one_service: bool) -> int:
     while True:
-        report = _count(inputs, view, target)
-        if inputs.wants_json:
+        started, report = monotonic(), count()
+        if flags["--output"] == "json":
             terminal.print_json(report)
-        elif inputs.flags["--watch"]:
+        elif flags["--watch"]:
             heading = (_CLEAR_SCREEN if sys.stdout.isatty() else "") + strftime("%H:%M:%S")
-            terminal.print_lines([heading, *_show(report, one_service=bool(target)), ""])
+            terminal.print_lines([heading, *_show(report, one_service=one_service), ""])
         else:
-            terminal.print_lines(_show(report, one_service=bool(target)))
-        if not inputs.flags["--watch"]:
-            return 0
+            terminal.print_lines(_show(report, one_service=one_service))
+        if not flags["--watch"]:
+            return 1 if report.unasked else 0
         gc.collect()
         sleep(max(_WATCH_SECONDS, _SLEEP_FACTOR * (monotonic() - started)))
-        inputs.forget_cluster()
-        started, view = monotonic(), inputs.in_force(target)
 
 
 def _count(inputs: Inputs, view: View, target: targets.ByName | targets.ByAddress | None) -> Report:
@@ -79,7 +98,10 @@ def _show(report: Report, *, one_service: bool) -> Iterator[str]:
         yield f"busiest clients: {_sources(report.clients)}"
     if report.other_sources and not one_service:
         yield f"most other entries: {_sources(report.other_sources)}"
-    yield f"conntrack: {report.entries} of {report.limit or 'unlimited'} entries in use"
+    where = f" on {words.count(len(report.nodes), 'node')}" if report.nodes else ""
+    yield f"conntrack: {report.entries} of {report.limit or 'unlimited'} entries in use{where}"
+    for node, cause in report.unasked.items():
+        yield terminal.paint(f"not counted, as {node} could not be asked: {cause}")
 
 
 def _sources(sources: list[ClientCount]) -> str:

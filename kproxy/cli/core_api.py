@@ -51,6 +51,11 @@ class CoreApi:
         pods = await self._json(self._api.list_namespaced_pod, self._namespace, **selectors)
         return list(pods["items"])
 
+    async def pods_on(self, node: str) -> list[Any]:
+        """Those of every namespace. The server's cache has them indexed by node."""
+        selectors = {"field_selector": f"spec.nodeName={node}", "resource_version": "0"}
+        return list((await self._json(self._api.list_pod_for_all_namespaces, **selectors))["items"])
+
     async def config_map_entry(self, name: str, key: str) -> str:
         """Empty if it does not exist, or if this user may not read it."""
         try:

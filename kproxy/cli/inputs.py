@@ -35,6 +35,7 @@ from kproxy.sources.manifests.workloads import Workloads
 _DESCRIBE_THE_PROXY = {"--config", "clusterCIDR", "detectLocalMode"}
 # With any of the daemon's options, a command answers for those and not for the running daemon.
 _CHANGE_THE_PLAN = {o.key for o in OPTIONS if not o.key.startswith("logging.")} | {"--context"}
+_ELSEWHERE = "use --node or --all-nodes"
 
 
 class Inputs:
@@ -143,6 +144,18 @@ class Inputs:
 
             ips.update(*map(local_ips, Family))
         return ips
+
+    def require_node(self, view: View) -> None:
+        """Raise if the kernel that a command is about to read is not that of the view's node."""
+        name = view.config.node_name
+        if not self.uses_api or (self.daemon and not self.flags["hostnameOverride"]):
+            return
+        if name not in view.nodes:
+            raise KproxyError(f"this machine is no node, as there is no Node {name}; {_ELSEWHERE}")
+        from kproxy.host.addresses import local_ips
+
+        if view.node.ips and frozenset().union(*map(local_ips, Family)).isdisjoint(view.node.ips):
+            raise KproxyError(f"this machine is not {name}, whose address it lacks; {_ELSEWHERE}")
 
     def notes(self, view: View, services: Iterable[Key]) -> list[str]:
         """What the input lacks, and what these Services do."""

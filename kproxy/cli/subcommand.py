@@ -30,7 +30,14 @@ def run(name: str, argv: Sequence[str]) -> int:
     if not arguments and command.arguments.isalpha():
         raise KproxyError(f"{name} needs a {command.arguments}. {command.details}")
 
+    if name == "top":
+        from kproxy.cli import top
+
+        return top.run(flags, arguments)
     if "--all-nodes" in flags.options and (flags["--node"] or flags["--all-nodes"]):
+        if name in ("connections", "trace"):
+            module = importlib.import_module(f"kproxy.cli.{name}")
+            return int(module.run_on_nodes(flags, arguments))
         from kproxy.cli import nodes
 
         return nodes.run(name, flags, arguments)
@@ -57,11 +64,13 @@ def run(name: str, argv: Sequence[str]) -> int:
 def _usage(name: str) -> str:
     command = COMMANDS[name]
     summary = f"{command.summary[0].upper()}{command.summary[1:]}. {command.details}"
+    reads_objects = any(option.flag == "filename" for option in command.options)
+    common = _COMMON if reads_objects else _COMMON[:1]
     sections = [
         " ".join(filter(None, ("Usage: kproxy", name, command.arguments, "[flags]"))),
         textwrap.fill(summary, 80, break_on_hyphens=False),
-        textwrap.fill(_INPUT, 80),
+        *[textwrap.fill(_INPUT, 80)] * reads_objects,
         describe("Flags", command.options),
-        describe("Common flags", (option for option in options.COMMON if option.flag in _COMMON)),
+        describe("Common flags", (option for option in options.COMMON if option.flag in common)),
     ]
     return "\n\n".join(sections)

@@ -76,5 +76,9 @@ def progress(step: str) -> Iterator[None]:
             print("\x1b[K", end="", file=sys.stderr, flush=True)
 
 
+def is_interactive() -> bool:
+    return _is_terminal(sys.stdin) and _is_terminal(sys.stdout)
+
+
 def _is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"

@@ -1,26 +1,37 @@
 """`kproxy trace`."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from msgspec import to_builtins
+from msgspec.structs import asdict
 
-from kproxy.cli import terminal
+from kproxy.cli import cluster_settings, terminal
 from kproxy.cli.inputs import Inputs
 from kproxy.cli.terminal import Color, paint
+from kproxy.config.values import Values
 from kproxy.core.net import Family, Protocol, format_ip
 from kproxy.core.objects import Key
 from kproxy.core.plan import Frontend
-from kproxy.diagnosis import gaps, targets
+from kproxy.diagnosis import gaps, targets, words
 from kproxy.diagnosis.tracing import pods
-from kproxy.diagnosis.tracing.tracer import Frontends, Trace, Tracer
+from kproxy.diagnosis.tracing.outcome import Outcome, Result, Step
+from kproxy.diagnosis.tracing.tracer import Frontends, Tracer
 from kproxy.diagnosis.view import PortView, View
 from kproxy.errors import KproxyError
 from kproxy.host.addresses import local_ips
 from kproxy.host.privileges import require_net_admin
 
 _PATIENCE_SECONDS = 2.0
+_MAX_WAITING_NODES = 100
+
+
+class _Report(Outcome, frozen=True):
+    """A trace as JSON."""
+
+    service: str = ""
+    node: str = ""
+    steps: tuple[Step, ...] = ()
 
 
 def run(inputs: Inputs) -> int:
@@ -34,6 +45,7 @@ def _run(inputs: Inputs) -> int:
     target = inputs.target()
     inputs.choice()
     view = inputs.in_force(target)
+    inputs.require_node(view)
     require_net_admin()
     match = targets.find(view, target, inputs.node_ips(view))
     if not match.frontends:
@@ -55,14 +67,52 @@ def _run(inputs: Inputs) -> int:
         to = _destination(target, port, plan.frontend)
         trace = tracer.send(port, plan, to, None if is_node else source)
         title = f"{port} at {to} from {'this node' if is_node else f'the pod at {client}'}"
+    where = {"service": str(match.key), "node": view.config.node_name}
+    report = _Report(**asdict(trace.outcome) | where, steps=tuple(trace.steps))
     with suppress(BrokenPipeError):  # A closed pipe must not change the exit status.
         if inputs.wants_json:
-            report = {"service": str(match.key), "node": view.config.node_name}
-            outcome = to_builtins(trace.outcome)
-            terminal.print_json(report | outcome | {"steps": list(trace.steps)})
+            terminal.print_json(report)
         else:
-            terminal.print_lines([paint(f"{title}, on {view.config.node_name}"), *_show(trace)])
-    return 0 if trace.outcome.result.is_good else 1
+            terminal.print_lines([paint(f"{title}, on {report.node}"), *_show(report)])
+    return 0 if report.result.is_good else 1
+
+
+def run_on_nodes(flags: Values, arguments: Sequence[str]) -> int:
+    from kproxy.cli import remote
+
+    line, node, source = remote.targets_of(flags, arguments), "", flags["--from"]
+    if isinstance(source, Key):
+        # The caller may read pods, which kproxy may not. Only the pod's own node can send for it.
+        way = remote.connection(flags)
+        pod = Key(source.namespace or cluster_settings.namespace(flags, way), source.name)
+        (source, *_), node = asyncio.run(pods.look_up(way, pod))
+        if flags["--node"] not in ("", node):
+            raise KproxyError(f"pod {pod} is on {node}, whose rules it meets")
+    line += [f"--timeout={flags['--timeout']:g}s", *["--wait"] * flags["--wait"]]
+    line += [f"--from={format_ip(source)}"] if source else []
+    # A client's attempt can come to any node, so all must be waiting for it.
+    at_once = _MAX_WAITING_NODES if flags["--wait"] or source else remote.AT_ONCE
+    reports, unasked = remote.ask_all("trace", flags, line, _Report, only=node, at_once=at_once)
+    seen = [each for each in reports.values() if each.result is not Result.UNSEEN]
+    is_good = bool(seen) and not unasked and all(each.result.is_good for each in seen)
+    with suppress(BrokenPipeError):
+        if flags["--output"] == "json":
+            terminal.print_json({"good": is_good, "nodes": reports, "unasked": unasked})
+        else:
+            terminal.print_lines(_show_nodes(reports, unasked))
+    return 0 if is_good else 1
+
+
+def _show_nodes(reports: dict[str, _Report], unasked: dict[str, str]) -> Iterator[str]:
+    """One trace for each result, with the nodes that had it."""
+    groups: dict[object, list[str]] = {}
+    for node, report in reports.items():
+        groups.setdefault((report.result, *(r.chain for r in report.rules)), []).append(node)
+    for first, *others in sorted(groups.values(), key=len, reverse=True):
+        alike = f", and likewise on {words.some(others)}" if others else ""
+        yield paint(f"{reports[first].service}, on {first}{alike}", Color.BOLD)
+        yield from _show(reports[first])
+    yield from (paint(f"could not ask {node}: {cause}") for node, cause in unasked.items())
 
 
 def _destination(
@@ -90,17 +140,17 @@ def _source(inputs: Inputs, view: View, frontends: Frontends) -> tuple[bytes | N
         given = Key(given.namespace or inputs.namespace, given.name)
         ips, node = asyncio.run(pods.look_up(inputs.settings.connection, given))
         if node and node != view.config.node_name:
-            raise KproxyError(f"pod {given} is on {node}, whose rules it meets; run trace there")
+            raise KproxyError(f"pod {given} is on {node}, whose rules it meets; add --node={node}")
     for ip in ips:
         if usable := [each for each in frontends if each[0].node.family is Family.of(ip)]:
             return ip, usable
     raise KproxyError(f"{frontends[0][0].service.key} has no {Family.of(ips[0])} address")
 
 
-def _show(trace: Trace) -> Iterator[str]:
+def _show(outcome: _Report) -> Iterator[str]:
     rows: list[tuple[str, ...]] = []
     earlier = None
-    for step in trace.steps:
+    for step in outcome.steps:
         links = (("in", step.in_interface), ("out", step.out_interface))
         rows.append(
             (
@@ -113,7 +163,6 @@ def _show(trace: Trace) -> Iterator[str]:
         rows += [("", "", f"  {rule}") for rule in step.rules]
         earlier = step.packet
     yield from terminal.table(rows, "  ")
-    outcome = trace.outcome
     label = paint("ok  ", Color.GREEN) if outcome.result.is_good else paint("FAIL", Color.RED)
     yield f"{label}  {paint(outcome.cause)}"
     if outcome.next_step:

@@ -36,15 +36,11 @@ def guards_of(service: ServiceInfo, node: NodePlan) -> Guards:
     ranges, ips = service.source_ranges, service.load_balancer_ips
     if not (ranges and ips):
         return _OPEN
-    # iptables writes the ranges for each frontend. nftables writes them once, and again for each
-    # frontend of a port range that it counts.
+    # iptables writes the ranges for each frontend, and nftables once.
     ports = len(service.ports) + len(service.port_ranges)
     is_copied = node.capabilities.lists is not None
-    copies = ports if is_copied else len(service.port_ranges) * node.service_metrics
-    cost = max(copies, (ports or 1) / limits.COMPARISONS_PER_WRITE)
-    # In nftables mode each copy may also list all the load balancer IPs, which are added below.
-    size = len(ranges) + (len(ips) if copies and not is_copied else 0)
-    guarded = ips[: int(limits.GUARDS / (size * cost))]
+    cost = max(ports * is_copied, (ports or 1) / limits.COMPARISONS_PER_WRITE)
+    guarded = ips[: int(limits.GUARDS / (len(ranges) * cost))]
     by_ip = dict.fromkeys(guarded, ranges)
     if node.primary_ip and in_ranges(node.primary_ip, ranges):
         # The ranges admit this node. If the node holds a load balancer IP, it connects from that

@@ -2,7 +2,7 @@
 
 It is an abstract socket, which belongs to the network namespace and needs no shared folder. Anyone
 can take such a name, so the daemon's has a random part, and each side trusts only root or its own
-user. A caller gets one line of `DaemonInfo`. A trusted one then gets the snapshot for any byte.
+user. A caller gets one line of `DaemonInfo`. A trusted one can then ask one question, by a byte.
 """
 
 import asyncio
@@ -11,9 +11,10 @@ import re
 import secrets
 import socket
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -24,12 +25,16 @@ from kproxy.core.endpoint_health import HealthReport
 from kproxy.core.net import Family
 from kproxy.core.plan import Capabilities
 from kproxy.core.snapshot import Snapshot
+from kproxy.core.traffic import Recent
 from kproxy.errors import KproxyError
 
 _LISTED = re.compile(rb" @(kproxy(?:-[0-9a-f]+)?)$", re.MULTILINE)
 _ANSWER_SECONDS = 5
 _MAX_INFO_BYTES = 1 << 20
 _CREDENTIALS = struct.Struct("iII")
+_SNAPSHOT, _TRAFFIC = b"?", b"t"
+
+_T = TypeVar("_T")
 
 
 class DaemonInfo(msgspec.Struct, frozen=True):
@@ -49,15 +54,23 @@ class DaemonInfo(msgspec.Struct, frozen=True):
     has_yielded: bool = False
 
 
-async def serve(describe: Callable[[], DaemonInfo], take_snapshot: Callable[[], Snapshot]) -> None:
+async def serve(
+    describe: Callable[[], DaemonInfo],
+    take_snapshot: Callable[[], Snapshot],
+    read_traffic: Callable[[], Recent | None],
+) -> None:
     """Answer callers until cancelled."""
     loop = asyncio.get_running_loop()
 
-    async def send_snapshot(caller: socket.socket) -> None:
+    def traffic() -> Iterator[bytes]:
+        yield msgspec.json.encode(read_traffic())
+
+    async def answer(caller: socket.socket) -> None:
         with caller, suppress(OSError):
-            if await asyncio.wait_for(loop.sock_recv(caller, 1), _ANSWER_SECONDS):
+            if question := await asyncio.wait_for(loop.sock_recv(caller, 1), _ANSWER_SECONDS):
                 caller.settimeout(_ANSWER_SECONDS)
-                await asyncio.to_thread(_write, caller, take_snapshot())
+                parts = traffic() if question == _TRAFFIC else snapshot.encode(take_snapshot())
+                await asyncio.to_thread(_write, caller, parts)
 
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"\0kproxy-{secrets.token_hex(8)}")
@@ -78,7 +91,7 @@ async def serve(describe: Callable[[], DaemonInfo], take_snapshot: Callable[[], 
                     caller.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MAX_INFO_BYTES)
                     caller.send(msgspec.json.encode(info) + b"\n")
                 if is_trusted:
-                    tasks.create_task(send_snapshot(caller))
+                    tasks.create_task(answer(caller))
                 else:
                     caller.close()
 
@@ -92,21 +105,32 @@ def running_daemon() -> DaemonInfo | None:
 
 
 def applied_snapshot() -> Snapshot:
-    """What the running daemon has applied. Only root and the daemon's own user get it."""
+    """What the running daemon has applied."""
+    return _ask(_SNAPSHOT, snapshot.decode, "applied")
+
+
+def recent_traffic() -> Recent | None:
+    """What the running daemon has counted lately, if it has --service-metrics."""
+    decoder = msgspec.json.Decoder(Recent | None)
+    return _ask(_TRAFFIC, lambda stream: decoder.decode(stream.read()), "counted")
+
+
+def _ask(question: bytes, decode: Callable[[BinaryIO], _T], verb: str) -> _T:
+    """Only root and the daemon's own user get an answer."""
     try:
         for daemon in _daemons():
             with daemon.makefile("rb") as stream:
                 stream.readline(_MAX_INFO_BYTES)
-                daemon.send(b"?")
-                return snapshot.decode(stream)
+                daemon.send(question)
+                return decode(stream)
     except (OSError, ValueError) as error:
-        raise KproxyError(f"cannot read what kproxy has applied: {error}") from None
-    raise KproxyError("cannot read what kproxy has applied: it has stopped")
+        raise KproxyError(f"cannot read what kproxy has {verb}: {error}") from None
+    raise KproxyError(f"cannot read what kproxy has {verb}: it has stopped")
 
 
-def _write(caller: socket.socket, taken: Snapshot) -> None:
+def _write(caller: socket.socket, parts: Iterable[bytes]) -> None:
     with caller.makefile("wb") as stream:
-        stream.writelines(snapshot.encode(taken))
+        stream.writelines(parts)
 
 
 def _daemons() -> Iterator[socket.socket]:

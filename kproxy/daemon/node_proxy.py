@@ -6,28 +6,28 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from kproxy import kube_proxy
+from kproxy.backends import side_table
 from kproxy.backends.base import Backend
 from kproxy.backends.modes import Choice, remove_all_but
-from kproxy.backends.unavailable import UnavailableBackend
-from kproxy.config.settings import EndpointHealthMode, Mode, Settings
+from kproxy.config.settings import EndpointHealthMode, Settings
 from kproxy.core.endpoint_health import HealthReport
 from kproxy.core.net import Family
 from kproxy.core.objects import Kind
 from kproxy.core.snapshot import Snapshot
+from kproxy.core.traffic import Recent
 from kproxy.daemon import memory
 from kproxy.daemon.proxier import Proxier
-from kproxy.endpoint_health import table as health_table
 from kproxy.host.addresses import watch_addresses
 from kproxy.kube_proxy.ipvs_drain import IpvsDrain
 from kproxy.kube_proxy.takeover import Takeover
 from kproxy.metrics.daemon import Metrics
-from kproxy.metrics.traffic import ServiceTraffic
 from kproxy.serving.health import Health, Thread
 from kproxy.serving.http import HttpServer
 from kproxy.serving.own_loop import EventLoopWatch, on_own_loop
 from kproxy.serving.status import StatusPages
 from kproxy.sources.api.events import EventRecorder
 from kproxy.sources.feed import Feed
+from kproxy.traffic.meter import ServiceTraffic
 from kproxy.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,6 @@ class NodeProxy:
     ) -> None:
         self._settings, self._choice, self._metrics = settings, choice, metrics
         self._worker, config = worker, settings.proxy
-        available = [f for f, b in backends.items() if not isinstance(b, UnavailableBackend)]
         self._feed = feed
         for tracker in feed.trackers.values():
             tracker.limit_to(config.capabilities)
@@ -64,7 +63,7 @@ class NodeProxy:
                 traffic=self._traffic,
                 events=events,
                 healthy=self._healthy,
-                coexists=choice.mode is Mode.NFTABLES and family in available,
+                mode=choice.mode,
             )
             for family, backend in backends.items()
         }
@@ -92,13 +91,19 @@ class NodeProxy:
             log.info("serving")
             tasks.create_task(memory.settle())
             if self._settings.endpoint_health is EndpointHealthMode.OFF:
-                await self._worker.run(health_table.remove_tables)
+                await self._worker.run(side_table.remove, side_table.HEALTH)
+            if not self._traffic:
+                await self._worker.run(side_table.remove, side_table.TRAFFIC)
 
     def snapshot(self) -> Snapshot:
         """What the commands explain. It is whole once `has_synced`."""
         families = filter(None, (each.reconciler.applied for each in self._proxiers.values()))
         node = self._feed.trackers[Family.IPV4].node if self._feed.has_node else None
         return Snapshot(list(families), node, list(self._feed.services.values()))
+
+    def recent_traffic(self) -> Recent | None:
+        """It blocks. There is none without --service-metrics."""
+        return self._traffic.recent() if self._traffic else None
 
     def has_synced(self) -> bool:
         return all(each.has_synced() for each in self._proxiers.values())

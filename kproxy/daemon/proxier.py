@@ -10,7 +10,7 @@ from kproxy import kube_proxy
 from kproxy.backends.base import Backend, SupportingRules
 from kproxy.backends.coexistence import Coexistence
 from kproxy.backends.unavailable import UnavailableBackend
-from kproxy.config.settings import EndpointHealthMode, Settings
+from kproxy.config.settings import EndpointHealthMode, Mode, Settings
 from kproxy.core.applied import Synced
 from kproxy.core.cluster import ClusterTracker
 from kproxy.core.endpoint_health import Health
@@ -20,7 +20,6 @@ from kproxy.endpoint_health.report import Report
 from kproxy.endpoint_health.runner import EndpointHealth
 from kproxy.host import sysctls
 from kproxy.metrics.daemon import FamilyMetrics, Metrics
-from kproxy.metrics.traffic import ServiceTraffic
 from kproxy.serving.health_checks import HealthCheckPorts
 from kproxy.serving.localhost_relay import LocalhostRelay
 from kproxy.sources.api.events import EventRecorder
@@ -28,6 +27,7 @@ from kproxy.sync.connection_counter import ConnectionCounter
 from kproxy.sync.conntrack_cleaner import ConntrackCleaner
 from kproxy.sync.reconciler import Reconciler
 from kproxy.sync.sync_loop import SyncLoop
+from kproxy.traffic.meter import FamilyMeter, ServiceTraffic
 from kproxy.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -48,18 +48,26 @@ class Proxier:
         traffic: ServiceTraffic | None,
         events: EventRecorder | None,
         healthy: Callable[[], bool],
-        coexists: bool,
+        mode: Mode,
     ) -> None:
         self._family, self._tracker, self._worker = family, tracker, worker
         self._traffic, self._events = traffic, events
         family_metrics = FamilyMetrics(metrics, family)
-        supporting: list[SupportingRules] = [Coexistence(family, settings)] if coexists else []
+        is_available = not isinstance(backend, UnavailableBackend)
+        supporting: list[SupportingRules] = []
+        if is_available and mode is Mode.NFTABLES:
+            supporting.append(Coexistence(family, settings))
+        outcomes = None
+        if traffic:
+            meter = FamilyMeter(family, backend.counters, counts_all=mode is Mode.IPTABLES)
+            traffic.families[family], outcomes = meter, meter.outcomes
+            supporting += [meter.table] * is_available
         self.endpoint_health: EndpointHealth | None = None
         level = settings.endpoint_health
-        if level is not EndpointHealthMode.OFF and not isinstance(backend, UnavailableBackend):
+        if level is not EndpointHealthMode.OFF and is_available:
             # By default no Event is posted, as a client that a policy denies could cause them.
             recorder = None if level is EndpointHealthMode.RETRY else events
-            report = Report(family, settings.proxy.node_name, metrics.endpoints, recorder)
+            report = Report(family, settings.proxy.node_name, metrics.endpoints, recorder, outcomes)
             self.endpoint_health = EndpointHealth(family, level, worker, report, self._plan_for)
             supporting.append(self.endpoint_health.table)
         self.reconciler = Reconciler(backend, supporting)
@@ -76,8 +84,6 @@ class Proxier:
         self._health_checks = HealthCheckPorts(healthy, self._warn)
         relays = settings.proxy.relay_ipv6_localhost and family is Family.IPV6
         self._relay = LocalhostRelay(self._warn) if relays else None
-        if traffic:
-            traffic.add_family(family, backend.counters)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:

@@ -108,7 +108,7 @@ async def _serve(settings: Settings) -> None:
                 has_yielded=proxy.has_yielded(),
             )
 
-        tasks.create_task(introspection.serve(describe, proxy.snapshot))
+        tasks.create_task(introspection.serve(describe, proxy.snapshot, proxy.recent_traffic))
         if settings.config_file:
             tasks.create_task(config_watch.fail_on_change(settings.config_file))
         if events:

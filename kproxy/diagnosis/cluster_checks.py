@@ -19,7 +19,7 @@ def unreadable(error: KproxyError) -> Finding:
     return Finding("api", Status.FAIL, str(error), next_step)
 
 
-def check_cluster(view: View, *, from_api: bool) -> Iterator[Finding]:
+def check_cluster(view: View, *, from_api: bool, queries: bool = True) -> Iterator[Finding]:
     services, name = words.count(len(view.services), "Service"), view.config.node_name
     if not from_api:
         yield Finding("api", Status.NOTE, f"no API server is in use; the files have {services}")
@@ -33,7 +33,7 @@ def check_cluster(view: View, *, from_api: bool) -> Iterator[Finding]:
             "Set --hostname-override to this node's name in `kubectl get nodes`.",
         )
     if servers := dns_services(view):
-        yield from (_check_dns(view, key) for key in servers)
+        yield from (_check_dns(view, key, queries=queries) for key in servers)
     elif from_api:
         yield Finding(
             "dns",
@@ -65,7 +65,7 @@ def _is_cluster_dns(view: View, key: Key) -> bool:
     return any(p.plan.port == dns.PORT and not p.plan.is_range for p in view.ports(key))
 
 
-def _check_dns(view: View, key: Key) -> Finding:
+def _check_dns(view: View, key: Key, *, queries: bool) -> Finding:
     in_use = set()
     for port, frontend in view.frontends(key):
         if port.plan.port != dns.PORT or port.plan.is_range:
@@ -77,7 +77,7 @@ def _check_dns(view: View, key: Key) -> Finding:
             return Finding("dns", Status.FAIL, cause, "Run a DNS pod on this node.")
         in_use |= {address for pool in frontend.pools for address in pool.endpoints}
     cause = f"{key} has {words.count(len(in_use), 'endpoint')} in use"
-    frontends = dns_frontends(view, key)
+    frontends = dns_frontends(view, key) if queries else []
     for port, plan in frontends:
         if finding := asyncio.run(_query(port, plan)):
             return finding

@@ -2,12 +2,13 @@
 
 import enum
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kproxy.core import steering
-from kproxy.core.net import Address, format_ip
+from kproxy.core.net import Address, format_ip, parse_ip
 from kproxy.core.plan import FrontendPlan
 from kproxy.diagnosis.view import PortView, View
 from kproxy.host.addresses import LazyLocalIps
@@ -51,7 +52,7 @@ class ClientCount(Struct, frozen=True):
     count: int
 
 
-class Report(Struct, frozen=True, rename="camel"):
+class Report(Struct, frozen=True, rename="camel", omit_defaults=True):
     # The entries in the whole conntrack table, and its limit, which is 0 if there is none.
     entries: int
     limit: int
@@ -64,6 +65,9 @@ class Report(Struct, frozen=True, rename="camel"):
     clients: list[ClientCount]
     # The sources with the most entries that are closed, or are not for these Services.
     other_sources: list[ClientCount]
+    # For other nodes: those that were counted, and why each of the rest could not be asked.
+    nodes: list[str] = []
+    unasked: dict[str, str] = {}
 
 
 class _Port:
@@ -142,6 +146,42 @@ def count(view: View, chosen: Iterable[tuple[PortView, FrontendPlan]], *, idle_t
         sorted(endpoints, key=_unusual_first),
         _busiest(clients),
         _busiest(others),
+    )
+
+
+def merged(reports: Mapping[str, Report], unasked: dict[str, str]) -> Report:
+    """The sum of several nodes' reports."""
+    endpoints: dict[tuple[str, ...], EndpointCount] = {}
+    # Nodes can differ on an endpoint's state, and the one with the most connections to it is shown.
+    for each in sorted((e for r in reports.values() for e in r.endpoints), key=lambda e: -e.live):
+        key = each.service, each.port, each.protocol, each.endpoint
+        first = endpoints.get(key) or replace(each, live=0, unanswered=0)
+        live, unanswered = first.live + each.live, first.unanswered + each.unanswered
+        # A node that was not asked may still have connections to it.
+        state = State.DRAINING if unasked and first.state is State.DRAINED else first.state
+        endpoints[key] = replace(first, live=live, unanswered=unanswered, state=state)
+
+    def total(name: str) -> int:
+        return sum(getattr(report, name) for report in reports.values())
+
+    def busiest(name: str) -> list[ClientCount]:
+        sources = Counter[bytes]()
+        for source in (each for report in reports.values() for each in getattr(report, name)):
+            sources[parse_ip(source.address)] += source.count
+        return _busiest(sources)
+
+    return Report(
+        entries=total("entries"),
+        limit=total("limit"),
+        live=total("live"),
+        unanswered=total("unanswered"),
+        to_left_endpoints=total("to_left_endpoints"),
+        closed=total("closed"),
+        endpoints=sorted(endpoints.values(), key=_unusual_first),
+        clients=busiest("clients"),
+        other_sources=busiest("other_sources"),
+        nodes=list(reports),
+        unasked=unasked,
     )
 
 

@@ -1,6 +1,7 @@
 """`doctor`'s checks of this node's kernel. They only read."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from kproxy import kube_proxy
@@ -9,14 +10,15 @@ from kproxy.backends.modes import Choice
 from kproxy.config.settings import IptablesFlavor, Mode, Settings
 from kproxy.core.net import Family
 from kproxy.core.plan import PodInterface
-from kproxy.diagnosis import forward_chains, words
+from kproxy.diagnosis import conntrack_check, forward_chains, words
 from kproxy.diagnosis.drift import drift
 from kproxy.diagnosis.findings import Finding, Status
 from kproxy.diagnosis.view import View
 from kproxy.errors import KproxyError
 from kproxy.host.addresses import bridge_ips
-from kproxy.host.sysctls import conntrack_usage, read_sysctl
+from kproxy.host.sysctls import read_sysctl
 from kproxy.kube_proxy import ipvs
+from kproxy.netfilter import conntrack
 from kproxy.netfilter.iptables import host
 
 _FORWARDING = {Family.IPV4: "net/ipv4/ip_forward", Family.IPV6: "net/ipv6/conf/all/forwarding"}
@@ -24,7 +26,6 @@ _BRIDGE_FILTER = {
     Family.IPV4: "net/bridge/bridge-nf-call-iptables",
     Family.IPV6: "net/bridge/bridge-nf-call-ip6tables",
 }
-_CONNTRACK_WARN, _CONNTRACK_FAIL = 0.75, 0.95
 
 
 class _Node(NamedTuple):
@@ -36,16 +37,12 @@ class _Node(NamedTuple):
 
 def check_node(view: View, choice: Choice, settings: Settings, *, running: bool) -> list[Finding]:
     node = _Node(view, choice, settings, view.families_in_use())
-    findings = [_daemon(choice, running=running)]
-    checks = {
-        "kernel": _kernel,
-        "forwarding": _forwarding,
-        "bridge": _bridge_netfilter,
-        "firewall": _firewall,
-        "other tables": _other_tables,
-        "conntrack": _conntrack,
-        "kube-proxy": _kube_proxy,
-    }
+    own = {"kernel": _kernel, "firewall": _firewall, "kube-proxy": _kube_proxy}
+    return [_daemon(choice, running=running), *_run(node, own | _OF_THE_HOST)]
+
+
+def _run(node: _Node, checks: Mapping[str, Callable[[_Node], "_Results"]]) -> list[Finding]:
+    findings = []
     for name, check in checks.items():
         try:
             findings += [Finding(name, *result) for result in check(node)]
@@ -73,6 +70,35 @@ def check_drift(
         f"the kernel's rules differ from the plan: {words.some(names)}",
         "`kproxy diff` shows how. Look in kproxy's log for failed syncs.",
     )
+
+
+def check_conntrack() -> Callable[[], list[Finding]]:
+    """Start to watch conntrack. The result gives the findings, once the other checks have run."""
+    before = conntrack.Statistics(0, 0, 0)
+    with suppress(OSError):
+        before = conntrack.statistics()
+
+    def finish() -> list[Finding]:
+        try:
+            return conntrack_check.findings(before)
+        except OSError as error:
+            return [_unchecked("conntrack", error)]
+
+    return finish
+
+
+def only_kube_proxy() -> Finding | None:
+    """The finding for a node on which no kproxy runs, if kube-proxy serves it."""
+    with suppress(KproxyError, OSError):
+        if kube_proxy.is_running() and kube_proxy.leftovers():
+            cause = "kube-proxy serves this node, so kproxy's own rules are not checked"
+            return Finding("kproxy", Status.NOTE, cause, "`kproxy preflight` compares the two.")
+    return None
+
+
+def check_host(view: View, choice: Choice, settings: Settings) -> list[Finding]:
+    """The checks that hold for any proxy."""
+    return _run(_Node(view, choice, settings, view.families_in_use()), _OF_THE_HOST)
 
 
 def _unchecked(name: str, error: Exception) -> Finding:
@@ -176,21 +202,6 @@ def _other_tables(node: _Node) -> _Results:
             yield Status.FAIL, f"{cause}, so no pod or outside client reaches a Service", advice
 
 
-def _conntrack(_: _Node) -> _Results:
-    if not (usage := conntrack_usage()):
-        yield Status.FAIL, "connection tracking is not loaded", "modprobe nf_conntrack"
-        return
-    used, limit = usage
-    if not limit or used < limit * _CONNTRACK_WARN:
-        yield Status.OK, f"{used} of {limit or 'unlimited'} entries in use", ""
-    else:
-        yield (
-            Status.FAIL if used >= limit * _CONNTRACK_FAIL else Status.WARN,
-            f"{used} of {limit} entries in use; a full table drops new connections",
-            "Raise --conntrack-max-per-core, or see who opens them: `kproxy connections`",
-        )
-
-
 def _kube_proxy(node: _Node) -> _Results:
     leftovers = words.some(kube_proxy.leftovers())
     if not leftovers and ipvs.has_sets():
@@ -223,3 +234,10 @@ def _ipvs_drain(drain: ipvs.Drain) -> tuple[Status, str, str]:
 
 def _dotted(sysctl: str) -> str:
     return sysctl.replace("/", ".")
+
+
+_OF_THE_HOST = {
+    "forwarding": _forwarding,
+    "bridge": _bridge_netfilter,
+    "other tables": _other_tables,
+}

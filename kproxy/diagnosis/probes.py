@@ -4,14 +4,17 @@ import asyncio
 import errno
 import os
 import socket
+import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 from kproxy.core.net import Address, Family, format_ip
 from kproxy.diagnosis import dns
 from kproxy.host.ping import Pinger
 
 TIMEOUT_SECONDS = 2.0
+# Hardly anything listens here.
+DISCARD_PORT = 9
 
 # An outcome is 0 for a connection that was accepted, and otherwise its errno.
 CONNECTED = 0
@@ -25,6 +28,21 @@ _PING_ROUNDS, _PING_SECONDS = 3, 0.3
 async def connect_all(addresses: Sequence[Address]) -> list[int]:
     """Open a TCP connection to each, all at once, and close it without sending anything."""
     return await asyncio.gather(*map(_connect, addresses))
+
+
+async def seconds_to_react(address: Address) -> float:
+    """The time until the program speaks or closes a connection on which nothing will be sent.
+
+    The kernel completes a handshake by itself, so only this shows a program that is slow to accept.
+    """
+    started = time.monotonic()
+    with suppress(OSError):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            reader, writer = await asyncio.open_connection(format_ip(address.ip), address.port)
+            with closing(writer):
+                writer.write_eof()
+                await reader.read(1)
+    return time.monotonic() - started
 
 
 def describe(outcome: int) -> str:

@@ -7,14 +7,14 @@ from one of the pod network or the pods.
 import asyncio
 import errno
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from itertools import chain, zip_longest
+from collections.abc import Iterator
+from itertools import chain
 
 from kproxy.core.balancing import shares
-from kproxy.core.endpoints import Endpoint
 from kproxy.core.net import Address, Family, Protocol, format_ip
 from kproxy.core.plan import Forward, FrontendKind, FrontendPlan, Refusal
-from kproxy.diagnosis import gaps, probes, words
+from kproxy.diagnosis import announcement, gaps, probes, words
+from kproxy.diagnosis.endpoint_checks import Trial
 from kproxy.diagnosis.findings import Finding, Status
 from kproxy.diagnosis.probes import CONNECTED
 from kproxy.diagnosis.targets import Match
@@ -22,13 +22,12 @@ from kproxy.diagnosis.view import PortView, View
 
 MAX_PORTS = 4
 MAX_FRONTENDS = 4
-MAX_ENDPOINTS = 64
 TRIES = 10
 
 _HOST_CLIENTS = "host-network clients, such as an API server calling a webhook,"
 
 
-async def check_service(view: View, match: Match) -> list[Finding]:
+async def check_service(view: View, match: Match, *, connects: bool) -> list[Finding]:
     if reason := gaps.why_no_rules(view, match.key):
         return [Finding("service", Status.NOTE, f"{match.key} has no rules: {reason}")]
     findings = [
@@ -52,11 +51,15 @@ async def check_service(view: View, match: Match) -> list[Finding]:
             findings.append(Finding("endpoints", Status.NOTE, cause))
         else:
             tried.append((port, frontends))
+    if not connects:
+        return findings
     if len(tried) > MAX_PORTS:
         cause = f"only {MAX_PORTS} of {len(tried)} ports were tried"
         findings.append(Finding("connect", Status.NOTE, cause, "Name a port to try that one."))
     checks = [_check_port(port, frontends) for port, frontends in tried[:MAX_PORTS]]
     checks += [_check_health_port(view, match, family) for family in Family]
+    external = (plan for _, plan in match.frontends if plan.kind is FrontendKind.LOAD_BALANCER)
+    checks += map(announcement.check, sorted({p.frontend.ip for p in external})[:MAX_FRONTENDS])
     return list(dict.fromkeys(chain(findings, *await asyncio.gather(*checks))))
 
 
@@ -104,29 +107,18 @@ async def _check_port(port: PortView, frontends: list[FrontendPlan]) -> list[Fin
         return []
     in_use = {a for plan, _ in forwards for pool in plan.pools for a in pool.endpoints}
     endpoints = {a: endpoint for a, endpoint in port.endpoints().items() if a in in_use}
-    sample = _sample(endpoints)
+    trial = Trial(port, endpoints, shares(port.plan, forwards[0][1].pool))
     fronts = {a: forward for plan, forward in forwards if (a := _address_from_node(port, plan))}
     addresses = list(fronts)[:MAX_FRONTENDS]
-    direct, *through = await asyncio.gather(
-        probes.connect_all(sample), *(probes.connect_all([a] * TRIES) for a in addresses)
+    _, through = await asyncio.gather(
+        trial.run(), asyncio.gather(*(probes.connect_all([a] * TRIES) for a in addresses))
     )
-    outcomes = dict(zip(sample, direct, strict=True))
-    share = shares(port.plan, forwards[0][1].pool)
-    findings = list(_endpoint_findings(port, endpoints, outcomes, share))
+    findings = list(trial.findings())
     findings += [_untried(port, plan) for plan, _ in forwards if not _address_from_node(port, plan)]
     for address, results in zip(addresses, through, strict=True):
-        explained = any(outcomes.get(a) for a in fronts[address].pool.endpoints)
+        explained = any(trial.outcomes.get(a) for a in fronts[address].pool.endpoints)
         findings.append(_frontend_finding(port, address, results, explained))
     return findings
-
-
-def _sample(endpoints: Mapping[Address, Endpoint]) -> list[Address]:
-    """A limited sample of the endpoints, spread over as many nodes as possible."""
-    by_node: dict[str, list[Address]] = {}
-    for address, endpoint in endpoints.items():
-        by_node.setdefault(endpoint.node_name, []).append(address)
-    in_turn = (address for turn in zip_longest(*by_node.values()) for address in turn if address)
-    return sorted(list(in_turn)[:MAX_ENDPOINTS])
 
 
 def _address_from_node(port: PortView, plan: FrontendPlan) -> Address | None:
@@ -149,68 +141,18 @@ def _untried(port: PortView, plan: FrontendPlan) -> Finding:
     return Finding("not tried", Status.NOTE, cause, next_step)
 
 
-def _endpoint_findings(
-    port: PortView,
-    endpoints: Mapping[Address, Endpoint],
-    outcomes: Mapping[Address, int],
-    share: Mapping[Address, float],
-) -> Iterator[Finding]:
-    def cost(addresses: list[Address]) -> str:
-        bound = "at least " if len(outcomes) < len(endpoints) else ""
-        lost = words.percent(sum(share.get(address, 0) for address in addresses))
-        return f"That costs {bound}{lost} of connections."
-
-    if not any(outcomes.values()):
-        cause = f"{port}: tried {len(outcomes)} of {len(endpoints)} directly, and each answers"
-        yield Finding("endpoints", Status.OK, cause)
-    if refused := [a for a, outcome in outcomes.items() if outcome == errno.ECONNREFUSED]:
-        numbers = words.some(sorted({address.port for address in refused}))
-        yield Finding(
-            "target port",
-            Status.FAIL,
-            f"nothing listens at {words.some(refused)} (Connection refused). {cost(refused)}",
-            f"Check that targetPort, now {numbers}, is the pods' port, "
-            "and that they listen on more than 127.0.0.1.",
-        )
-    silent: dict[str, list[Address]] = {}
-    reached = set()
-    for address, outcome in outcomes.items():
-        if outcome in (CONNECTED, errno.ECONNREFUSED):
-            reached.add(endpoints[address].node_name)
-        else:
-            silent.setdefault(endpoints[address].node_name, []).append(address)
-    for node, addresses in sorted(silent.items()):
-        errors = words.some(sorted({probes.describe(outcomes[a]) for a in addresses}))
-        what = f"{words.some(addresses)} ({errors})"
-        if node and node != port.node.name and node not in reached:
-            yield Finding(
-                "pod network",
-                Status.FAIL,
-                f"the endpoints on {node} are unreachable even directly: {what}. "
-                f"The pod network is at fault, not the Service's rules. {cost(addresses)}",
-                f"Check routes, firewalls and any NetworkPolicy between {port.node.name} and "
-                f"{node}, starting with: ip route get {format_ip(addresses[0].ip)}",
-            )
-        else:
-            yield Finding(
-                "endpoints",
-                Status.FAIL,
-                f"unreachable even directly: {what}. {cost(addresses)}",
-                "Check that these endpoints still exist, and that no NetworkPolicy or firewall "
-                "keeps this node out.",
-            )
-
-
 def _frontend_finding(
     port: PortView, address: Address, outcomes: list[int], explained: bool
 ) -> Finding:
     failures = Counter(outcome for outcome in outcomes if outcome != CONNECTED)
     where = f"{len(outcomes)} connections to {port} at {address}"
     if not failures:
-        return Finding("connect", Status.OK, f"all {where} succeeded")
+        return Finding("connect", Status.OK, f"all {where} succeeded, by this node's own rules")
     errors = words.some(sorted(map(probes.describe, failures)))
     cause = f"{failures.total()} of {where} failed ({errors})"
-    if failures.total() == len(outcomes):
+    if explained and port.plan.sticks:
+        cause += "; this node is one client, so its connections all go to one endpoint"
+    elif failures.total() == len(outcomes):
         cause += f", so {_HOST_CLIENTS} cannot reach it from this node's own network"
     if explained:
         next_step = "Mend the endpoints above."

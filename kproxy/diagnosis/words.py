@@ -11,6 +11,17 @@ _REFUSALS = {
     Refusal.NO_LOCAL_ENDPOINT: "dropped: the policy is Local, and no endpoint is on this node",
     Refusal.SOURCE_RANGE: "dropped: not in loadBalancerSourceRanges",
 }
+MORE_SOURCE_PORTS = (
+    "Add endpoints, or keep clients' own addresses with externalTrafficPolicy Local. "
+    "`kproxy connections` shows who opens them."
+)
+
+
+def check_listener(target_port: object) -> str:
+    return (
+        f"Check that the program runs, that targetPort, now {target_port}, is its port, "
+        "and that it listens on more than 127.0.0.1."
+    )
 
 
 def count(number: int, noun: str) -> str:

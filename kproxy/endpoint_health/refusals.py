@@ -55,13 +55,14 @@ class Refusals:
         if placement:
             self._monitor.failed(placement, cause, now, connection.client.ip)
         if not (placement and await self._is_worth_retrying(placement, cause, connection)):
+            self._report.passed_on(connection, syn.destination, cause)
             if isinstance(refusal, Unreachable):
                 self._send(refusal._replace(syn=syn._replace(destination=frontend)).packed())
             else:
                 self._send(reset.packed())
             return
         self._retries.add(connection, now)
-        self._report.retried(placement, cause)
+        self._report.retried(connection, placement, cause)
         await self._monitor.in_force([placement.service.key])
         if isinstance(refusal, Unreachable):
             # Only a reset has conntrack forget the connection.

@@ -7,11 +7,14 @@ from hashlib import blake2b
 from kproxy.core.applied import Applied
 from kproxy.core.endpoint_health import Cause, Failure, Intervention, ServiceHealth, Severity
 from kproxy.core.failures import Placement
+from kproxy.core.flows import Connection
 from kproxy.core.net import Address, Family, format_ip
 from kproxy.core.objects import Key
 from kproxy.core.pacing import LogLimiter
+from kproxy.core.traffic import Measure
 from kproxy.metrics.daemon import EndpointMetrics
 from kproxy.sources.api.events import EventRecorder
+from kproxy.traffic.outcomes import Outcomes
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +32,9 @@ class Report:
         node_name: str,
         metrics: EndpointMetrics,
         events: EventRecorder | None,
+        outcomes: Outcomes | None = None,
     ) -> None:
-        self._node_name, self._events = node_name, events
+        self._node_name, self._events, self._outcomes = node_name, events, outcomes
         self._family, self._metrics = family, metrics
         self._lines, self._event_limiter = LogLimiter(10), LogLimiter(1)
         # The oldest comes first.
@@ -48,9 +52,16 @@ class Report:
     def failing(self, count: int) -> None:
         self._metrics.failing.labels(self._family).set(count)
 
-    def retried(self, placement: Placement, cause: Cause) -> None:
+    def retried(self, connection: Connection, placement: Placement, cause: Cause) -> None:
         self._metrics.retries.labels(self._family, cause).inc()
         self._note(placement.service.key, placement.endpoint, cause)
+        if self._outcomes:
+            self._outcomes.retried(connection, placement.target.ip)
+
+    def passed_on(self, connection: Connection, endpoint: Address, cause: Cause) -> None:
+        if self._outcomes:
+            failure = Measure.UNREACHABLE if cause is Cause.UNREACHABLE else Measure.REFUSED
+            self._outcomes.passed_on(connection, endpoint.ip, failure)
 
     def reset(self, service: Key | None, endpoint: Address) -> None:
         self._metrics.resets.labels(self._family).inc()

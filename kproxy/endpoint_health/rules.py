@@ -7,24 +7,20 @@ Every set that packets fill has a size, and a packet that finds one full passes 
 from collections.abc import Iterator
 
 from kproxy.backends import labels
+from kproxy.backends.side_table import ENDED_MILLISECONDS, filled_by_packets, unreachable
 from kproxy.config.settings import EndpointHealthMode
 from kproxy.core.net import Family, format_ip
 from kproxy.core.plan import TRANSLATED_LABEL
-from kproxy.netfilter.nft.objects import IP, Chain, Field, Set
+from kproxy.netfilter.nft.objects import IP, Chain, Field, Set, hook
 
 LOG_GROUP = {Family.IPV4: 27505, Family.IPV6: 27506}
 DNS_PORT = 53
 # The chains that only some levels and kernels have.
 REFUSAL, KEEPALIVE = "refusal", "keepalive"
 WAITING_SECONDS, RETRYING_SECONDS = 5, 60
-# An element is given this long to live in place of being deleted. Before Linux 6.5, and the stable
-# releases of that time, `delete` never frees one.
-ENDED_MILLISECONDS = 20
 # The daemon shows that it runs with a packet of this protocol, which is reserved for experiments.
 # A commit would restart other programs' reads of the ruleset.
 HEARTBEAT_PROTOCOL, _HEARTBEAT_SECONDS = 253, 2
-# The kernel allocates nothing ahead for a set whose size is a multiple of this.
-_SIZE = 1 << 16
 # Further refusals reach their clients, so a port scan cannot keep the daemon busy.
 _REFUSALS_PER_SECOND, _REFUSALS_PER_CONNECTION = 500, 4
 
@@ -41,13 +37,13 @@ class Rules:
         # A client, the frontend that it asked for, and the address of the endpoint that it got.
         attempt = (ip, port, ip, port, ip)
         self.waiting_tcp, self.waiting_dns, self.refused = (
-            _filled_by_packets(name, *attempt) for name in ("waiting-tcp", "waiting-dns", "refused")
+            filled_by_packets(name, *attempt) for name in ("waiting-tcp", "waiting-dns", "refused")
         )
-        self._refusal_counts = _filled_by_packets("refusal-counts", *attempt[:4])
-        self.answering = _filled_by_packets("answering", ip, port, protocol)
-        self.answered = _filled_by_packets("answered", ip, ip, port, protocol)
-        self.retrying = _filled_by_packets("retrying", ip, ip, port)
-        self.heartbeat = _filled_by_packets("heartbeat", ip)
+        self._refusal_counts = filled_by_packets("refusal-counts", *attempt[:4])
+        self.answering = filled_by_packets("answering", ip, port, protocol)
+        self.answered = filled_by_packets("answered", ip, ip, port, protocol)
+        self.retrying = filled_by_packets("retrying", ip, ip, port)
+        self.heartbeat = filled_by_packets("heartbeat", ip)
         self.keepalives = Set("keepalives", (sequence,), (sequence,), expires=True)
 
         self._client, self._frontend, self._endpoint = (
@@ -68,9 +64,9 @@ class Rules:
         yield from (chain._replace(template=(), sets=()) for chain in self.optional_chains())
         yield self._without_data()
         yield from self._observing()
-        for hook in ("prerouting", "output"):
+        for name in ("prerouting", "output"):
             # A packet on the loopback device has passed the output hook already.
-            once = "meta iiftype != loopback " * (hook == "prerouting")
+            once = "meta iiftype != loopback " * (name == "prerouting")
             heartbeat = (
                 f"meta l4proto {HEARTBEAT_PROTOCOL} fib daddr type local "
                 f"update @heartbeat {{ {self._any_packet} timeout {_HEARTBEAT_SECONDS}s }} drop"
@@ -79,13 +75,13 @@ class Rules:
                 f"ct label {labels.CHECKED} {once}goto {KEEPALIVE}",
                 "tcp flags & (syn | rst) == 0x0 accept",
                 f"ct status dnat ct label {TRANSLATED_LABEL} {once}goto observe",
-                *[heartbeat] * (hook == "output"),
+                *[heartbeat] * (name == "output"),
             )
             # They run after DNAT but before routing, and so see packets that have no route.
-            yield Chain(hook, rules, _hook("filter", hook, -50), (self.heartbeat,))
+            yield Chain(name, rules, hook("filter", name, -50), (self.heartbeat,))
             client = f"{self._ip} saddr . {self._ip} daddr . th dport"
             label = (f"{client} @retrying ct label set {labels.RETRYING}",)
-            yield Chain(f"{hook}-before-nat", label, _hook("nat", hook, -150), (self.retrying,))
+            yield Chain(f"{name}-before-nat", label, hook("nat", name, -150), (self.retrying,))
 
     def optional_chains(self) -> tuple[Chain, Chain]:
         """The chains that change packets. `chains` has them empty, as a kernel may refuse them."""
@@ -118,10 +114,6 @@ class Rules:
         unless_data = f"ct label {labels.SENT_DATA} accept"
         syn = (unless_data, "jump without-data", f"ct protocol tcp update @waiting-tcp {waiting}")
         yield Chain("syn", syn, sets=(self.waiting_tcp,))
-        icmp = "icmp" if self._family is Family.IPV4 else "icmpv6"
-        unreachable = f"{icmp} type destination-unreachable"
-        if self._family is Family.IPV4:
-            unreachable += " icmp code != frag-needed"
         # After `ct protocol tcp`, nft would read these flags from an ICMP error too.
         handshake = "tcp flags & (syn | ack) =="
         rules = (
@@ -132,7 +124,7 @@ class Rules:
             unless_data,
             # Conntrack deletes an entry whose first reply is a reset.
             f"tcp flags == rst | ack ct status & (assured | dying) == dying goto {REFUSAL}",
-            f"{unreachable} ct status & seen-reply == 0x0 goto {REFUSAL}",
+            f"{unreachable(self._family)} ct status & seen-reply == 0x0 goto {REFUSAL}",
         )
         yield Chain("observe", rules, sets=(self.waiting_tcp, *sets))
 
@@ -165,11 +157,3 @@ class Rules:
 
     def _end(self, waiting: str) -> str:
         return f"update @{waiting} {{ {self._attempt} timeout {ENDED_MILLISECONDS}ms }}"
-
-
-def _filled_by_packets(name: str, *key: Field) -> Set:
-    return Set(name, key, expires=True, dynamic_size=_SIZE)
-
-
-def _hook(kind: str, hook: str, priority: int) -> str:
-    return f"type {kind} hook {hook} priority {priority}; policy accept;"

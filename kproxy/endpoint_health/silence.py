@@ -144,7 +144,7 @@ class Silence:
             wait.moved = True
             keys.add(wait.placement.service.key)
             self._retries.add(attempt.connection, now)
-            self._report.retried(wait.placement, Cause.NO_ANSWER)
+            self._report.retried(attempt.connection, wait.placement, Cause.NO_ANSWER)
         await self._monitor.in_force(keys)
         await self._mark_retrying([each.connection for each in attempts])
         await asyncio.to_thread(conntrack.delete_unanswered, self._family, dict(attempts))

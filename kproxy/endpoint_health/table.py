@@ -2,33 +2,26 @@
 
 import logging
 import struct
-import time
 from collections.abc import Collection, Iterable
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from kproxy.backends.base import SupportingRules
+from kproxy.backends import side_table
 from kproxy.config.settings import EndpointHealthMode
-from kproxy.core.applied import Applied
 from kproxy.core.flows import Connection
 from kproxy.core.net import Address, Family, Protocol
 from kproxy.core.plan import Frontend
 from kproxy.endpoint_health import rules
 from kproxy.errors import KproxyError
 from kproxy.netfilter import nf_tables
-from kproxy.netfilter.nft.declare import Wanted, declare
-from kproxy.netfilter.nft.library import Library
 from kproxy.netfilter.nft.link import Lifetime, TableLink
-from kproxy.netfilter.nft.objects import IP, Chain
 
 log = logging.getLogger(__name__)
 
-TABLE = "kproxy-health"
 # One read takes no more waiting connections than this, however large a flood is.
 MAX_WAITING = 2048
-_CHECK_SECONDS = 10
 _GUESSES = 8
 _KEEPALIVE_MILLISECONDS = 30_000
 
@@ -40,44 +33,15 @@ class Attempt(NamedTuple):
     endpoint_ip: bytes
 
 
-class Table(SupportingRules):
+class Table(side_table.SideTable):
     """One family's table. Methods that write to it run on the `Worker`."""
 
     def __init__(self, family: Family, level: EndpointHealthMode) -> None:
-        self._family, self._level = family, level
-        self._rules = rules.Rules(family, level)
-        self._checked_at, self._last_error = 0.0, ""
-        # The names of the chains whose rules are in the kernel.
-        self.chains: frozenset[str] = frozenset()
+        super().__init__(family, side_table.HEALTH, "endpoint health")
+        self._level, self._rules = level, rules.Rules(family, level)
 
     def reader(self) -> "Reader":
         return Reader(self._family, self._rules)
-
-    def update(self, applied: Applied, *, thoroughly: bool) -> bool:
-        """Write the table after the first sync, and again after a flush."""
-        if thoroughly or (self.chains and time.monotonic() > self._checked_at + _CHECK_SECONDS):
-            self._checked_at = time.monotonic()
-            try:
-                if not (self.chains and self._is_whole()):
-                    self.install()
-            except (KproxyError, OSError) as error:
-                if str(error) != self._last_error:
-                    text = "no %s endpoint health, which needs nftables: %s"
-                    log.warning(text, self._family, error)
-                self._last_error = str(error)
-        return False
-
-    def install(self) -> None:
-        """Replace whatever an earlier daemon has left. Raises `KproxyError` or `OSError`."""
-        self._link.delete_table()
-        written = self._declare(*self._rules.chains()) - {rules.REFUSAL, rules.KEEPALIVE}
-        for chain in self._rules.optional_chains() if self._level.retries else ():
-            try:
-                written |= self._declare(chain)
-            except KproxyError as error:
-                text = "%s endpoint health does without its chain %s: %s"
-                log.warning(text, self._family, chain.name, error)
-        self.chains = written
 
     def close(self) -> None:
         """Let refusals through at once, as nobody will pass them on."""
@@ -103,24 +67,15 @@ class Table(SupportingRules):
         }
         self._link.replace_expiring(self._rules.keepalives.name, {}, elements)
 
-    @cached_property
-    def _connection(self) -> nf_tables.Connection:
-        return nf_tables.Connection()
-
-    @cached_property
-    def _link(self) -> TableLink:
-        return TableLink(self._connection, self._family, TABLE)
-
-    @cached_property
-    def _library(self) -> Library:
-        return Library()
-
-    def _is_whole(self) -> bool:
-        return all((found := self._link.chain(name)) and found.rules for name in self.chains)
-
-    def _declare(self, *chains: Chain) -> frozenset[str]:
-        declare(self._library, f"{IP[self._family]} {TABLE}", [Wanted(each) for each in chains])
-        return frozenset(chain.name for chain in chains)
+    def _write(self) -> frozenset[str]:
+        written = self._declare(*self._rules.chains()) - {rules.REFUSAL, rules.KEEPALIVE}
+        for chain in self._rules.optional_chains() if self._level.retries else ():
+            try:
+                written |= self._declare(chain)
+            except KproxyError as error:
+                text = "%s endpoint health does without its chain %s: %s"
+                log.warning(text, self._family, chain.name, error)
+        return written
 
 
 class Reader:
@@ -139,7 +94,7 @@ class Reader:
         ages = {
             self._attempt_of(key, protocol): lifetime.age_seconds
             for key, lifetime in found.items()
-            if lifetime.left > rules.ENDED_MILLISECONDS
+            if lifetime.left > side_table.ENDED_MILLISECONDS
         }
         return ages, len(found) < MAX_WAITING
 
@@ -179,7 +134,7 @@ class Reader:
 
     @cached_property
     def _link(self) -> TableLink:
-        return TableLink(nf_tables.Connection(), self._family, TABLE)
+        return TableLink(nf_tables.Connection(), self._family, side_table.HEALTH)
 
     def _attempt_of(self, key: bytes, protocol: Protocol) -> Attempt:
         client, client_port, ip, port, endpoint = self._attempt.unpack(key)
@@ -189,10 +144,3 @@ class Reader:
 
 def _packed(address: Address | Frontend) -> bytes:
     return address.ip + struct.pack("!H2x", address.port)
-
-
-def remove_tables() -> bool:
-    """Delete the table of each family; return whether there was any."""
-    with suppress(OSError), closing(nf_tables.Connection()) as connection:
-        return sum(connection.delete_table(family, TABLE) for family in Family) > 0
-    return False

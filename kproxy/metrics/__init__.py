@@ -1,1 +1,1 @@
-"""What /metrics shows: the daemon's own series, and traffic for each Service."""
+"""The daemon's own series on /metrics."""

@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from kproxy import __version__
 from kproxy.config.settings import Mode
@@ -16,11 +19,17 @@ from kproxy.core.net import Family
 from kproxy.core.objects import EndpointSlice, Kind, Service
 from kproxy.core.plan import FrontendKind, Refusal, ServicePlan
 from kproxy.host.sysctls import conntrack_usage
+from kproxy.netfilter import conntrack
 
 _RULES = "kubeproxy_sync_proxy_rules"
 _DOUBLING = [0.001 * 2**power for power in range(15)]
 _PROGRAMMING = [0, 0.25, 0.5, *range(1, 60), *range(60, 120, 5), *range(120, 301, 30)]
 _BY_FAMILY = ("ip_family",)
+_LOSSES = (
+    ("insert_failures", "New connections whose addresses and ports were already in use."),
+    ("drops", "Packets that conntrack dropped."),
+    ("early_drops", "Entries that conntrack evicted from a full table."),
+)
 _UNKNOWN = (float("nan"),) * 2
 
 
@@ -34,6 +43,15 @@ class EndpointMetrics(NamedTuple):
     failing: Gauge
     retries: Counter
     resets: Counter
+
+
+class ConntrackLosses(Collector):
+    """conntrack's own counts of what it has lost. They are left out if it cannot be asked."""
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        with suppress(OSError):
+            for (name, text), count in zip(_LOSSES, conntrack.statistics(), strict=True):
+                yield CounterMetricFamily(f"kproxy_conntrack_{name}", text, value=count)
 
 
 class Metrics:
@@ -96,6 +114,7 @@ class Metrics:
         self._gauge(
             "kproxy_conntrack_entries_limit", "The most that conntrack holds; 0 is no limit.", ()
         ).set_function(lambda: (conntrack_usage() or _UNKNOWN)[1])
+        registry.register(ConntrackLosses())
         self.endpoints = EndpointMetrics(
             self._gauge(
                 "kproxy_endpoints_ejected", "Addresses that this node has stopped choosing."

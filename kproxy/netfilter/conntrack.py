@@ -10,6 +10,7 @@ import struct
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 from kproxy.core.flows import Connection, Flow
 from kproxy.core.net import Address, Family, Protocol
@@ -18,14 +19,15 @@ from kproxy.host import netlink
 from kproxy.host.netlink import attribute, nested
 
 # Names and numbers from linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_common.h.
-_CHANGE, _GET, _DELETE = 0x100, 0x101, 0x102
+_CHANGE, _GET, _DELETE, _GET_STATISTICS = 0x100, 0x101, 0x102, 0x104
+_INSERT_FAILED, _DROP, _EARLY_DROP = 9, 10, 11
 _TUPLE_ORIG, _TUPLE_REPLY, _STATUS, _PROTOINFO, _FILTER, _STATUS_MASK = 1, 2, 3, 4, 25, 26
 _ZONE, _LABELS, _LABELS_MASK = 18, 22, 23
 _TUPLE_IP, _TUPLE_PROTO, _PROTO_NUM, _SOURCE_PORT, _DESTINATION_PORT = 1, 2, 1, 2, 3
 # The attribute of the source address. That of the destination is the next.
 _SOURCE_IP = {Family.IPV4: 1, Family.IPV6: 3}
 _FILTER_ORIG_FLAGS, _FILTER_BY_PROTO_NUM = 1, 1 << 3
-_SEEN_REPLY, _DST_NAT = 1 << 1, 1 << 5
+_SEEN_REPLY, _SRC_NAT, _DST_NAT = 1 << 1, 1 << 4, 1 << 5
 # The state is the first of the protocol's attributes, behind three attribute headers.
 _STATE_OFFSET = 12
 _ESTABLISHED = {Protocol.TCP: 3, Protocol.SCTP: 4}
@@ -45,6 +47,25 @@ _ORIGINAL = {f: struct.Struct(f"!12x{f.size}s4x{f.size}s8xB7xH6xH") for f in Fam
 _REPLY = {f: struct.Struct(f"!12x{f.size}s{f.size + 20}xH") for f in Family}
 
 
+class Statistics(NamedTuple):
+    """What conntrack has lost in this network namespace, over all processors."""
+
+    # New connections whose addresses and ports, after NAT, were those of another entry.
+    insert_failed: int
+    # Packets dropped, as for that reason or for a full table.
+    drop: int
+    # Entries evicted from a full table.
+    early_drop: int
+
+
+def statistics() -> Statistics:
+    with netlink.Socket() as socket:
+        request = netlink.message(_GET_STATISTICS, netlink.DUMP, 0, b"")
+        processors = list(map(netlink.attributes, socket.query(request)))
+    kinds = _INSERT_FAILED, _DROP, _EARLY_DROP
+    return Statistics(*(sum(int.from_bytes(each[kind]) for each in processors) for kind in kinds))
+
+
 def flows(family: Family, protocol: Protocol, *, unanswered: bool = False) -> Iterator[Flow]:
     """The protocol's entries in every zone: all, or only those that have seen no reply."""
     filters = nested(_TUPLE_ORIG, nested(_TUPLE_PROTO, attribute(_PROTO_NUM, bytes([protocol]))))
@@ -62,8 +83,13 @@ def active_flows(family: Family) -> Iterator[Flow]:
     return filter(is_active, translated_flows(family))
 
 
-def translated_flows(family: Family) -> Iterator[Flow]:
-    return (f for f in _dump(family, _with_status(_DST_NAT, mask=_DST_NAT)) if f.translated)
+def translated_flows(family: Family, every: int = 1) -> Iterator[Flow]:
+    """The entries with a translated destination, or a sample of one in `every`."""
+    return (f for f in _dump(family, _with_status(_DST_NAT, mask=_DST_NAT), every) if f.translated)
+
+
+def is_masqueraded(flow: Flow) -> bool:
+    return bool(int.from_bytes(netlink.attributes(flow.handle)[_STATUS]) & _SRC_NAT)
 
 
 def is_active(flow: Flow) -> bool:
@@ -214,10 +240,10 @@ def _bits(labels: Iterable[int]) -> bytes:
     return bytes(data)
 
 
-def _dump(family: Family, filters: bytes) -> Iterator[Flow]:
+def _dump(family: Family, filters: bytes, every: int = 1) -> Iterator[Flow]:
     request = netlink.message(_GET, netlink.DUMP, netlink.NFPROTO[family], filters)
     with netlink.Socket() as socket:
-        yield from parse(family, socket.query(request))
+        yield from parse(family, islice(socket.query(request), None, None, every))
 
 
 def _with_status(status: int, mask: int) -> bytes:

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from kproxy.config.settings import Mode
-from kproxy.metrics.traffic import ServiceTraffic
 from kproxy.serving.messages import NOT_FOUND, Request, Response, respond, respond_text
+from kproxy.traffic.meter import ServiceTraffic
 
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 _WHOLE_BOUND = re.compile(rb'(le="\d+)\.0"')

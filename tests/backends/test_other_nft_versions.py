@@ -14,6 +14,7 @@ from kproxy.core.net import Family
 from kproxy.endpoint_health.table import Table
 from kproxy.netfilter.nft import chains
 from kproxy.sync.reconciler import Reconciler
+from kproxy.traffic import table as traffic
 from tests.histories import History
 
 # What packets and the daemon add at run time, by the start of a set's name.
@@ -50,6 +51,7 @@ def fill(netns, seed):
         assert all(isinstance(reconciler.sync(history.batch()), Synced) for _ in range(20))
         written.append((backend, *history.fresh_start()))
         Table(family, EndpointHealthMode.EJECT).install()
+        traffic.Table(family).install()
     commands, listed = [], netns.run("nft", "--terse", "list", "ruleset")
     for table, body in tables(listed):
         ip = "2001:db8::1" if table.startswith("ip6") else "192.0.2.1"
@@ -68,7 +70,7 @@ def test_every_version_lists_the_tables_and_writes_its_own(netns, seed):
     ours = netns.run("nft", "list", "ruleset").split()
     # `diff` compares the text of rules, whichever library the image has.
     rules = service_rules(netns.run("nft", "list", "ruleset"))
-    assert {"traffic", "same-byte", "numgen", "update"} <= set(ours)
+    assert {"kproxy-traffic", "same-byte", "numgen", "update"} <= set(ours)
 
     for version in releases.NFT_SUITES:
         nft = releases.nft(version)

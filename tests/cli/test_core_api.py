@@ -13,7 +13,7 @@ from aiohttp import web
 
 from hack.testbed import wait
 from hack.testbed.control_plane import ADDRESS, PORT
-from kproxy.cli import core_api, nodes
+from kproxy.cli import core_api, proxy_pods
 from kproxy.cli.main import main
 from tests.sources.mock_api import encode, until
 
@@ -251,7 +251,7 @@ def test_preflight_runs_in_a_pod_that_is_then_deleted(api, scenario, kproxy, sta
 
 
 def test_a_pod_that_never_ends_is_deleted_at_the_time_limit(api, scenario, kproxy, monkeypatch):
-    monkeypatch.setattr(nodes, "TIME_LIMIT_SECONDS", 1)
+    monkeypatch.setattr(proxy_pods, "TIME_LIMIT_SECONDS", 1)
 
     @scenario
     async def _(kubelet):

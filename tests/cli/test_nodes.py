@@ -74,6 +74,27 @@ def test_a_node_that_cannot_be_asked_fails_and_hides_no_other(outputs, capsys):
     assert capsys.readouterr().err == "kproxy: node-3: there is no Service default/x\n"
 
 
+def test_a_drain_is_done_only_when_every_node_says_so(outputs, capsys):
+    def counted(live):
+        where = {"service": "a/b", "port": "80", "protocol": "tcp", "endpoint": "e", "node": "n"}
+        state = {"state": "draining" if live else "drained", "live": live, "unanswered": 0}
+        zeros = dict.fromkeys(("entries", "limit", "unanswered", "toLeftEndpoints", "closed"), 0)
+        lists = {"endpoints": [where | state], "clients": [], "otherSources": []}
+        return json.dumps(zeros | lists | {"live": live}, indent=2)
+
+    def endpoint():
+        status = main(["connections", "a/b", "--all-nodes", "-ojson"])
+        [found] = json.loads(capsys.readouterr().out)["endpoints"]
+        return status, found["state"], found["live"]
+
+    outputs.update(dict.fromkeys(NODES, counted(0)))
+    assert endpoint() == (0, "drained", 0)
+    outputs["node-5"], outputs["node-6"] = counted(1), counted(2)
+    assert endpoint() == (0, "draining", 3)
+    del outputs["node-5"], outputs["node-6"]
+    assert endpoint() == (1, "draining", 0)
+
+
 @pytest.mark.parametrize(
     ("argv", "message"),
     [

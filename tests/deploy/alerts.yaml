@@ -178,3 +178,55 @@ tests:
         exp_alerts:
           - exp_labels: {job: kproxy, instance: bad, severity: warning}
             exp_annotations: {summary: Endpoints that are ready fail the clients of bad.}
+
+  - name: conntrack drops that go on, but not a few
+    interval: 1m
+    input_series:
+      - {series: 'kproxy_conntrack_drops_total{job="kproxy", instance="bad"}', values: 0+600x15}
+      - {series: 'kproxy_conntrack_drops_total{job="kproxy", instance="good"}', values: 0+5x15}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: KproxyConntrackDropping
+        exp_alerts:
+          - exp_labels: {job: kproxy, instance: bad, severity: critical}
+            exp_annotations: {summary: conntrack on bad drops new connections.}
+
+  - name: a Service that fails, is retried and is slow, but not one with a rollout's few of each
+    interval: 1m
+    input_series:
+      - series: 'kproxy_service_connections_total{job="kproxy", namespace="n", service="bad", port="80"}'
+        values: 0+600x40
+      - series: 'kproxy_service_failed_connections_total{job="kproxy", namespace="n", service="bad", port="80", reason="refused"}'
+        values: 0+200x40
+      - series: 'kproxy_service_saved_connections_total{job="kproxy", namespace="n", service="bad", port="80"}'
+        values: 0+1x40
+      - series: 'kproxy_service_handshake_seconds_count{job="kproxy", namespace="n", service="bad", port="80"}'
+        values: 0+100x40
+      - series: 'kproxy_service_handshake_seconds_bucket{job="kproxy", namespace="n", service="bad", port="80", le="0.5"}'
+        values: 0+70x40
+      - series: 'kproxy_service_connections_total{job="kproxy", namespace="n", service="good", port="80"}'
+        values: 0+600x40
+      - series: 'kproxy_service_failed_connections_total{job="kproxy", namespace="n", service="good", port="80", reason="refused"}'
+        values: 0+10x40
+      - series: 'kproxy_service_saved_connections_total{job="kproxy", namespace="n", service="good", port="80"}'
+        values: 0x36 9x3
+      - series: 'kproxy_service_handshake_seconds_count{job="kproxy", namespace="n", service="good", port="80"}'
+        values: 0+100x40
+      - series: 'kproxy_service_handshake_seconds_bucket{job="kproxy", namespace="n", service="good", port="80", le="0.5"}'
+        values: 0+99x40
+    alert_rule_test:
+      - eval_time: 40m
+        alertname: KproxyServiceFailing
+        exp_alerts:
+          - exp_labels: {namespace: "n", service: bad, port: "80", severity: warning}
+            exp_annotations: {summary: "Connections to n/bad:80 fail."}
+      - eval_time: 40m
+        alertname: KproxyServiceRetrying
+        exp_alerts:
+          - exp_labels: {namespace: "n", service: bad, port: "80", severity: info}
+            exp_annotations: {summary: "Retries hide a failing endpoint of n/bad:80."}
+      - eval_time: 40m
+        alertname: KproxyServiceSlowHandshakes
+        exp_alerts:
+          - exp_labels: {namespace: "n", service: bad, port: "80", severity: warning}
+            exp_annotations: {summary: "Connections to n/bad:80 are slow to open."}

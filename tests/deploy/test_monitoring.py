@@ -86,7 +86,7 @@ def test_each_alert_fires_when_it_should_and_links_to_what_to_do(tmp_path):
 
 @pytest.mark.only_in_mode("nftables")
 @pytest.mark.flags("--service-metrics")
-def test_prometheus_has_data_for_every_panel_and_no_alert(cluster, prometheus):
+def test_prometheus_has_data_for_every_panel_and_no_false_alert(cluster, prometheus):
     served, empty = cluster.service(), cluster.service()
     ports = [objects.port(ECHO_PORTS[0])]
     slice = cluster.api.create(objects.endpoint_slice(served.name, served.name, IPV4, ports, []))
@@ -106,8 +106,10 @@ def test_prometheus_has_data_for_every_panel_and_no_alert(cluster, prometheus):
         return [query for query in queries if not prometheus.has_data(query)]
 
     wait.eventually(queries_without_data, [], timeout=120)
+    # The Service that has no endpoints is failing.
     wait.eventually(
-        lambda: [name for name, expr in alerts().items() if prometheus.has_data(expr)], []
+        lambda: [name for name, expr in alerts().items() if prometheus.has_data(expr)],
+        ["KproxyServiceFailing"],
     )
 
     assert prometheus.has_data("0 < kproxy_conntrack_entries < kproxy_conntrack_entries_limit")

@@ -20,7 +20,7 @@ def test_a_healthy_service_passes_every_check(cluster, kproxy):
     web = cluster.load_balancer("a1", "b1")
     done = kproxy("doctor", f"default/{web.name}")
     assert done.returncode == 0
-    assert "tried 2 of 2 directly, and each answers" in done.stdout
+    assert "tried 2 of 2 directly, and each accepts" in done.stdout
     assert done.stdout.count("all 10 connections") == 4
 
 
@@ -33,7 +33,7 @@ def test_half_of_connections_fail_because_of_the_pod_network(cluster, doctor):
     findings = doctor(web.name)
     assert findings["pod network"].startswith("fail: the endpoints on node-b are unreachable even")
     assert "(No route to host)" in findings["pod network"]
-    assert "costs 50% of connections" in findings["pod network"]
+    assert "where 50% of connections go" in findings["pod network"]
     assert findings.keys() <= {"pod network", "connect"}
 
 
@@ -54,15 +54,6 @@ def test_no_pod_is_ready(cluster, doctor):
         f"fail: default/{web.name}:53 has 2 endpoints, but none"
     )
     assert findings["dns"] == findings["endpoints"]
-
-
-def test_nothing_listens_on_the_target_port(cluster, doctor, family):
-    web = cluster.service()
-    web.set_endpoints("a1", "b1", ports=[objects.port(9999)])
-    findings = doctor(web.name)
-    assert findings["target port"].startswith("fail: nothing listens at")
-    assert "targetPort, now 9999" in findings["target port"]
-    assert findings.keys() == {"target port", "connect"}
 
 
 def test_a_local_load_balancer_with_no_endpoint_here_is_as_expected(cluster, doctor):

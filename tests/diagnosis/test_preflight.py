@@ -67,6 +67,14 @@ def preflight(node, capsys, monkeypatch):
     return run
 
 
+def test_doctor_finds_no_fault_on_a_healthy_node_that_runs_kube_proxy(node):
+    done = rules.kproxy(node.proxy, "doctor", node.web.name, *node.proxy.command()[1:], "-ojson")
+    findings = [each for each in json.loads(done.stdout)["findings"] if each["check"] != "dns"]
+    assert "kube-proxy serves this node" in findings[0]["cause"]
+    assert [each for each in findings if each["status"] in ("warn", "fail")] == []
+    assert "connect" in {each["check"] for each in findings}
+
+
 def troubles(done):
     findings = json.loads(done.stdout)["findings"]
     return [f"{f['check']}: {f['cause']}" for f in findings if f["status"] in ("warn", "fail")]

@@ -8,8 +8,8 @@ from hack.testbed import objects, wait
 from hack.testbed.neighbours import endpoint, ip
 from hack.testbed.network import IPV4, IPV6
 from kproxy.cli import trace as trace_command
-from kproxy.diagnosis import node_checks
-from kproxy.diagnosis.tracing import capture, outcome
+from kproxy.diagnosis import conntrack_check
+from kproxy.diagnosis.tracing import capture
 
 pytestmark = pytest.mark.only_in_mode("nftables")
 
@@ -318,8 +318,7 @@ def test_conntrack_is_full(cluster, firewall, trace, doctor, monkeypatch):
     take = capture._Sorter.take
     monkeypatch.setattr(capture._Sorter, "take", lambda s, e: e.table != "wall" and take(s, e))
     assert "by no rule of nftables or iptables" in trace(web.name, POD)["cause"]
-    for module in (outcome, node_checks):
-        monkeypatch.setattr(module, "conntrack_usage", lambda: (1000, 1000))
+    monkeypatch.setattr(conntrack_check, "conntrack_usage", lambda: (1000, 1000))
     assert trace(web.name, POD)["cause"].startswith("dropped by conntrack, whose table is full")
     assert "a full table drops new connections" in doctor("--kubeconfig=/absent")["conntrack"]
 

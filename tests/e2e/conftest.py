@@ -1,11 +1,13 @@
 """One cluster serves every test. Each module brings its own proxy, and removes it again."""
 
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from hack.testbed import SetupError, isolation
+from hack.testbed import SetupError, binaries, isolation
 from tests.e2e import cluster as clusters
 from tests.e2e import images
 from tests.e2e.workload import Workload
@@ -64,3 +66,22 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="session")
 def workload(cluster):
     return Workload(cluster)
+
+
+@pytest.fixture(scope="session")
+def plugin(cluster, tmp_path_factory):
+    """Runs `kubectl kproxy` on the outside host, with nothing but ~/.kube/config."""
+    home = tmp_path_factory.mktemp("home")
+    (home / ".kube").mkdir()
+    (home / ".kube/config").write_text(cluster.kubectl("config", "view", "--raw"))
+    # This PATH has no nft or iptables, and no kubectl for a refused WebSocket to fall back on.
+    env = {"HOME": str(home), "PATH": str(Path(sys.executable).parent)}
+
+    def run(*arguments):
+        with cluster.outside.entered():
+            command = [binaries.find("kubectl"), "kproxy", *arguments]
+            done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+        print(done.stdout, done.stderr)
+        return done
+
+    return run

@@ -3,8 +3,10 @@
 import base64
 import json
 import re
+import subprocess
 from functools import partial
 from string import Template
+from subprocess import PIPE
 
 import pytest
 
@@ -187,6 +189,48 @@ def test_no_connection_is_refused_though_pods_close_their_port_on_sigterm(worklo
     with workload.without_failures(allowed="reset by peer|Broken pipe|closed connection"):
         workload.replace_pods("CLOSE_ON_SIGTERM=2")
         workload.replace_pods("CLOSE_ON_SIGTERM-")
+
+
+def test_top_connections_and_trace_reach_every_node_from_outside(cluster, workload, plugin):
+    web_pods = {f"{NAMESPACE}/{p['metadata']['name']}" for p in cluster.pods(NAMESPACE, "app=web")}
+    hold = (
+        "import socket, sys; s = socket.create_connection(('web', 80)); print(flush=True); input()"
+    )
+    command = [
+        "env",
+        *cluster.environment,
+        "kubectl",
+        "exec",
+        "-i",
+        "-n",
+        NAMESPACE,
+        "client",
+        "--",
+    ]
+    with cluster.control_plane.node.entered():
+        client = subprocess.Popen([*command, "python3", "-c", hold], stdin=PIPE, stdout=PIPE)
+    with client:
+        assert client.stdout.readline() == b"\n"
+        top = json.loads(plugin("top", "-n", NAMESPACE, "web", "-ojson").stdout)
+        counted = json.loads(
+            plugin("connections", f"{NAMESPACE}/web", "--all-nodes", "-ojson").stdout
+        )
+        client.communicate(b"\n")
+    [service] = top["services"]
+    assert set(top["nodes"]) == set(counted["nodes"]) == NODES
+    assert {(e["pod"], e["workload"]) for e in service["endpoints"]} == {
+        (pod, "Deployment/web") for pod in web_pods
+    }
+    assert f"{NAMESPACE}/client" in [each["pod"] for each in service["clients"]]
+    assert min(counted["live"], service["live"]) >= 1
+
+    traced = plugin("trace", "-n", NAMESPACE, "web", "--all-nodes")
+    assert traced.returncode == 0
+    assert traced.stdout.startswith(f"{NAMESPACE}/web, on node-a, and likewise on node-b\n")
+    assert (
+        plugin("trace", "-n", NAMESPACE, "web", "--all-nodes", "--from=pod/client").returncode == 0
+    )
+    assert "use --node or --all-nodes" in plugin("connections", "--hostname-override=node-a").stderr
 
 
 def test_no_connection_fails_while_kproxy_is_rolled(cluster, workload):

@@ -1,13 +1,10 @@
 """`kubectl kproxy`, with nothing but ~/.kube/config, while the nodes move over from kube-proxy."""
 
 import json
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from hack.testbed import binaries
 from tests.e2e import images, nodes
 from tests.e2e.cluster import DEADLINE
 
@@ -24,24 +21,6 @@ def kube_proxy(cluster):
     for machine in cluster.machines:
         machine.node.run(sys.executable, "-m", "kproxy", "--cleanup")
     nodes.await_rules(cluster, set(), set())
-
-
-@pytest.fixture(scope="module")
-def plugin(cluster, tmp_path_factory):
-    home = tmp_path_factory.mktemp("home")
-    (home / ".kube").mkdir()
-    (home / ".kube/config").write_text(cluster.kubectl("config", "view", "--raw"))
-    # This PATH has no nft or iptables, and no kubectl for a refused WebSocket to fall back on.
-    env = {"HOME": str(home), "PATH": str(Path(sys.executable).parent)}
-
-    def run(*arguments):
-        with cluster.outside.entered():
-            command = [binaries.find("kubectl"), "kproxy", *arguments]
-            done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-        print(done.stdout, done.stderr)
-        return done
-
-    return run
 
 
 def test_explain_takes_kube_proxys_settings_from_the_cluster(plugin):
@@ -75,7 +54,7 @@ def test_doctor_tells_the_canary_from_the_node_on_kube_proxy(cluster, plugin):
 
     done = plugin("doctor", "kubernetes", "--all-nodes", "-ojson")
     report = json.loads(done.stdout)
-    assert (done.returncode, len(report["groups"])) == (1, 2)
-    assert "not running on this node" in report["nodes"]["node-a"]["findings"][0]["cause"]
+    assert (done.returncode, len(report["groups"])) == (0, 2)
+    assert "kube-proxy serves this node" in report["nodes"]["node-a"]["findings"][0]["cause"]
     passed = {f["check"] for f in report["nodes"]["node-b"]["findings"] if f["status"] == "ok"}
     assert {"kproxy", "drift", "connect"} <= passed

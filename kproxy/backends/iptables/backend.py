@@ -199,7 +199,7 @@ class IptablesBackend:
             {table: ownership.ours(self._programs.read(table)) for table in layout.TABLES}
         )
 
-    def counters(self, frontends: Collection[Frontend]) -> dict[tuple[Frontend, CounterKind], int]:
+    def counters(self, frontends: Iterable[Frontend]) -> dict[tuple[Frontend, CounterKind], int]:
         return dict(
             counters.by_frontend(frontends, self._counts("mangle") | self._counts("filter"))
         )

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from kproxy.backends.base import TABLE, CounterKind, Listing
 from kproxy.backends.nftables import modules, render, skeleton
 from kproxy.backends.nftables.gate import Gate
-from kproxy.backends.nftables.layout import HEALTH_LEASE, STAND_IN, layout_of
+from kproxy.backends.nftables.layout import HEALTH_LEASE, STAND_IN, frontend_of, layout_of
 from kproxy.backends.nftables.rehearsal import REHEARSAL, rehearse
 from kproxy.backends.nftables.table import Table
 from kproxy.backends.nftables.translate import sample_chain
@@ -37,8 +37,6 @@ from kproxy.netfilter.nft.link import TableLink
 from kproxy.netfilter.nft.objects import NUMBER, Chain
 
 log = logging.getLogger(__name__)
-
-_BYTE_COUNTERS = (CounterKind.BYTES_TO_ENDPOINTS, CounterKind.BYTES_FROM_ENDPOINTS)
 
 
 class Session:
@@ -177,13 +175,12 @@ class NftablesBackend:
             listed = self._session.library.run([f"list table {self._layout.ip} {TABLE}"])
         return render.listing_of(self._layout, render.parse_chains(listed), elements)
 
-    def counters(self, frontends: Collection[Frontend]) -> dict[tuple[Frontend, CounterKind], int]:
+    def counters(self, frontends: Iterable[Frontend]) -> dict[tuple[Frontend, CounterKind], int]:
         counts = {}
         with self._scrape_lock, _kernel_errors(KproxyError, "cannot read the counters"):
-            for where in (self._layout.counters, self._layout.range_counters):
-                for key, packets, size in self._scrape_link.counters(where.name):
-                    frontend, kind = self._layout.counter_of(key)
-                    counts[frontend, kind] = size if kind in _BYTE_COUNTERS else packets
+            for refusal, where in self._layout.refusals.items():
+                for key, packets, _ in self._scrape_link.counters(where.name):
+                    counts[frontend_of(key), CounterKind[refusal.name]] = packets
         return counts
 
     def remove(self) -> bool:

@@ -11,9 +11,10 @@ from functools import cache, lru_cache
 from weakref import WeakValueDictionary
 from zlib import crc32
 
-from kproxy.backends.base import TABLE, CounterKind
+from kproxy.backends.base import TABLE
+from kproxy.backends.side_table import filled_by_packets
 from kproxy.core.net import Address, Family, Protocol, format_ip
-from kproxy.core.plan import Frontend, PortPlan, TrafficPolicy
+from kproxy.core.plan import Frontend, PortPlan, Refusal, TrafficPolicy
 from kproxy.netfilter.nft.objects import IP, NUMBER, TOKEN, VERDICT, Elements, Field, Set
 
 # Serves while a table that cannot be edited into shape is replaced. Tables cannot be renamed.
@@ -102,15 +103,13 @@ class Layout:
         )
         self.cluster_ips = Set("cluster-ips", frontend[:1])
         self.same_byte = Set("same-byte", (_byte(96), _byte(128)))
-        # The counters have their own set, because replacing a verdict would restart its counter.
-        self.counters = Set("traffic", (*frontend, _NUMBER), counted=True)
+        # Each has a counter for every address and port at which a packet was refused lately.
+        self.refusals = {
+            each: filled_by_packets(f"refused-{each.name.lower().replace('_', '-')}", *frontend)
+            for each in Refusal
+        }
         self.ranges = self._range_sets("ranges", VERDICT)
         self.range_keys = self._range_sets("range-keys")
-        # nft 0.9.8 crashes on an interval that has a counter. So each range leads to a chain that
-        # counts under the range's number.
-        self.range_counting = self._range_sets("range-counting", VERDICT)
-        key = (self._destination, _NUMBER, _NUMBER)
-        self.range_counters = Set("range-traffic", key, counted=True)
 
     def _range_sets(self, name: str, value: tuple[Field, ...] = ()) -> dict[Protocol, Set]:
         """A set for each protocol, as newer kernels refuse nft 1.0.6's l4proto in an interval."""
@@ -190,27 +189,9 @@ class Layout:
         """The set that this layout would give the name to, if any."""
         if match := _SHARD_NAME.fullmatch(name.removeprefix(_TURNS_PREFIX)):
             return self._shard(name) if match[0] == name else self.turns(self._shard(match[0]))
-        by_protocol = (self.ranges, self.range_keys, self.range_counting)
-        fixed = (*vars(self).values(), *(s for sets in by_protocol for s in sets.values()))
+        groups = (self.ranges, self.range_keys, self.refusals)
+        fixed = (*vars(self).values(), *(s for sets in groups for s in sets.values()))
         return next((each for each in fixed if isinstance(each, Set) and each.name == name), None)
-
-    def counters_of(self, frontend: Frontend) -> Set:
-        return self.range_counters if frontend.last_port else self.counters
-
-    def counter_key(self, frontend: Frontend, kind: CounterKind) -> bytes:
-        """A node port is counted under the unspecified address."""
-        if frontend.last_port:
-            return frontend.ip + b"".join(map(NUMBER.pack, range_counter(frontend, kind)))
-        padding = b"" if frontend.ip else bytes(self.family.size)
-        return padding + frontend_key(frontend) + NUMBER.pack(kind)
-
-    def counter_of(self, key: bytes) -> tuple[Frontend, CounterKind]:
-        if len(key) == self.range_counters.key_size:
-            (ports,), (rest,) = NUMBER.iter_unpack(key[-8:])
-            frontend = Frontend(key[:-8], Protocol(rest >> 8), *divmod(ports, 1 << 16))
-            return frontend, CounterKind(rest & 0xFF)
-        start = 0 if any(key[: self.family.size]) else self.family.size
-        return frontend_of(key[start:-4]), CounterKind(NUMBER.unpack(key[-4:])[0])
 
     def frontend_in(self, where: Set, key: bytes) -> Frontend | None:
         """The frontend that an element belongs to, if it is one frontend's and well-formed."""
@@ -221,8 +202,6 @@ class Layout:
                 return range_of(where.ranges_of, key)
             if where.holds_verdicts or where in (self.service_keys, self.node_port_keys):
                 return frontend_of(key)
-            if where.counted:
-                return self.counter_of(key)[0]
         except ValueError:
             return None
         return _slot_owner(where.name, key[:-4])
@@ -269,11 +248,6 @@ def range_of(protocol: Protocol, key: bytes) -> Frontend:
 def range_number(frontend: Frontend) -> int:
     """Stands for a range in the keys of its slots, where other frontends have their port."""
     return frontend.port << 16 | frontend.last_port
-
-
-def range_counter(frontend: Frontend, kind: CounterKind) -> tuple[int, int]:
-    """What follows the address in the key of a range's counter."""
-    return range_number(frontend), frontend.protocol << 8 | kind
 
 
 def slot_elements(frontend: Frontend, first: int, slots: tuple[Address, ...]) -> Elements:

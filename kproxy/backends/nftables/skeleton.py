@@ -6,20 +6,17 @@ Rules here and in `translate` are spelt as nft lists them, so that `diff` can co
 from collections.abc import Iterator, Mapping
 
 from kproxy.backends import labels
-from kproxy.backends.base import CounterKind
 from kproxy.backends.nftables import after_nat
 from kproxy.backends.nftables.layout import (
     FRONT_LEASE,
     VERSION,
     Layout,
-    constant,
     layout_of,
     leased,
-    range_counter,
 )
 from kproxy.core.net import LOOPBACK, Cidr, Family, Protocol, format_ip
-from kproxy.core.plan import Frontend, NodePlan
-from kproxy.netfilter.nft.objects import Chain, Elements, Set
+from kproxy.core.plan import NodePlan
+from kproxy.netfilter.nft.objects import Chain, Elements, Set, hook
 
 MARKER_PREFIX = "layout-"
 # A table that has this chain is serving.
@@ -32,10 +29,6 @@ RELOAD_LEASE = 2
 DSTNAT, SRCNAT = -100, 100
 # Where the source and destination addresses start in the IP header, in bits.
 _ADDRESS_BITS = {Family.IPV4: (96, 128), Family.IPV6: (64, 192)}
-_DIRECTIONS = (
-    ("original", CounterKind.BYTES_TO_ENDPOINTS),
-    ("reply", CounterKind.BYTES_FROM_ENDPOINTS),
-)
 
 SAME_BYTES: Elements = {bytes((byte, 0, 0, 0)) * 2: b"" for byte in range(256)}
 
@@ -56,28 +49,6 @@ def _key_of(where: Set) -> str:
     return " . ".join(field.expression for field in where.key)
 
 
-def counter_rule(
-    layout: Layout, address: str, rest: str, node_port: bool, kind: CounterKind
-) -> str:
-    """A lookup that bumps the counter of the element that it finds."""
-    mask = f" & {format_ip(bytes(layout.family.size))}" if node_port else ""
-    return f"{address}{mask} . {rest} . {constant(kind)} @{layout.counters.name}"
-
-
-def range_counter_rule(layout: Layout, address: str, ports: Frontend, kind: CounterKind) -> str:
-    key = " . ".join((address, *map(constant, range_counter(ports, kind))))
-    return f"{key} @{layout.range_counters.name}"
-
-
-def range_byte_rules(layout: Layout, ports: Frontend) -> list[str]:
-    """The chain that `count-bytes` jumps to for a range. No node port's rule may follow it."""
-    address = f"ct original {layout.ip} daddr"
-    return [
-        f"ct direction {direction} {range_counter_rule(layout, address, ports, kind)} accept"
-        for direction, kind in _DIRECTIONS
-    ]
-
-
 def chains(node: NodePlan) -> Iterator[Chain]:
     """Each chain comes after those that it jumps to."""
     layout = layout_of(node.family)
@@ -85,14 +56,8 @@ def chains(node: NodePlan) -> Iterator[Chain]:
     yield from _source_nat(layout, node)
     if node.family is Family.IPV4:
         yield _localhost_guard()
-    if node.service_metrics:
-        yield from _byte_counters(layout, node)
     yield from after_nat.chains(node)
     yield from _destination_nat(layout, node)
-
-
-def _hook(kind: str, hook: str, priority: int) -> str:
-    return f"type {kind} hook {hook} priority {priority}; policy accept;"
 
 
 def _destination_nat(layout: Layout, node: NodePlan) -> Iterator[Chain]:
@@ -136,9 +101,9 @@ def _destination_nat(layout: Layout, node: NodePlan) -> Iterator[Chain]:
             f"ct label {labels.IPTABLES_LOADED} return",
             f"{leased(layout, RELOAD_LEASE)} goto serve",
         )
-    for hook in ("output", ENTRY):
-        yield Chain(f"{hook}-early", early, _hook("nat", hook, DSTNAT - 1), (layout.lease,))
-        yield Chain(hook, late, _hook("nat", hook, DSTNAT + 1), (layout.lease,))
+    for name in ("output", ENTRY):
+        yield Chain(f"{name}-early", early, hook("nat", name, DSTNAT - 1), (layout.lease,))
+        yield Chain(name, late, hook("nat", name, DSTNAT + 1), (layout.lease,))
 
 
 def _if_ranges(node: NodePlan, sets: Mapping[Protocol, Set]) -> tuple[Set, ...]:
@@ -179,14 +144,14 @@ def _source_nat(layout: Layout, node: NodePlan) -> Iterator[Chain]:
     )
     # Before iptables' FORWARD, where the mark is what gets a packet past a firewall.
     hairpin = (f"ct state new ct status dnat {same} jump hairpin",)
-    yield Chain("forward", hairpin, _hook("filter", "forward", -10), (layout.same_byte,))
+    yield Chain("forward", hairpin, hook("filter", "forward", -10), (layout.same_byte,))
     # The mark is cleared so that a tunnel's outer packet is not masqueraded as well.
     marked = (
         f"meta mark & {mark} == {mark} meta mark set meta mark ^ {mark} masquerade fully-random"
     )
     early = (f"{leased(layout, FRONT_LEASE)} {marked}" if node.like_iptables else marked,)
     sets = (layout.lease,) if node.like_iptables else ()
-    yield Chain("postrouting-early", early, _hook("nat", "postrouting", SRCNAT - 1), sets)
+    yield Chain("postrouting-early", early, hook("nat", "postrouting", SRCNAT - 1), sets)
     if node.like_iptables:
         # With no label at all, a firewall's reload has wiped the rule that would ask for this.
         by_label = (
@@ -194,7 +159,7 @@ def _source_nat(layout: Layout, node: NodePlan) -> Iterator[Chain]:
             f"ct label {labels.IPTABLES_LOADED} return",
         )
         late = (*by_label * node.capabilities.labels, f"ct status dnat {marked}")
-        yield Chain("postrouting", late, _hook("nat", "postrouting", SRCNAT + 1))
+        yield Chain("postrouting", late, hook("nat", "postrouting", SRCNAT + 1))
 
 
 def _asked_for(layout: Layout) -> str:
@@ -217,31 +182,4 @@ def _localhost_guard() -> Chain:
         "ct status dnat return",
         "drop",
     )
-    return Chain("localhost-guard", rules, _hook("filter", "input", 0))
-
-
-def _byte_counters(layout: Layout, node: NodePlan) -> Iterator[Chain]:
-    address, rest = f"ct original {layout.ip} daddr", "ct protocol . ct original proto-dst"
-    declared, node_ports = (
-        [
-            # nft knows the type of proto-dst only once the rule has named a protocol.
-            f"ct protocol {protocol} ct direction {direction} "
-            f"{counter_rule(layout, address, rest, node_port, kind)} return"
-            for protocol in Protocol
-            for direction, kind in _DIRECTIONS
-        ]
-        for node_port in (False, True)
-    )
-    ranges = {
-        where: f"ct protocol {where.ranges_of} {_asked_for(layout)} vmap @{where.name}"
-        for where in _if_ranges(node, layout.range_counting)
-    }
-    # These rules cannot tell the node's addresses from others, so node ports go last.
-    rules = (*declared, *ranges.values(), *node_ports)
-    yield Chain("count-bytes", rules, sets=(layout.counters, *ranges))
-    # Every packet passes one of these two hooks, and only one over loopback passes both.
-    count = "ct status dnat jump count-bytes"
-    yield Chain("count-leaving", (count,), _hook("filter", "postrouting", 0))
-    yield Chain(
-        "count-arriving", (f"meta iiftype != loopback {count}",), _hook("filter", "input", 0)
-    )
+    return Chain("localhost-guard", rules, hook("filter", "input", 0))

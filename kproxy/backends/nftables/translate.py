@@ -10,12 +10,12 @@ a change is always: add a chain, point an element at it, drop the old chain late
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from kproxy.backends import labels
-from kproxy.backends.base import CounterKind, owner_label
+from kproxy.backends.base import owner_label
 from kproxy.backends.nftables import layout as nft
 from kproxy.backends.nftables import picking, pools, skeleton
 from kproxy.backends.nftables.picking import Choice, named
@@ -43,8 +43,6 @@ from kproxy.core.plan import (
 )
 from kproxy.netfilter.nft.objects import Chain, Elements, Jump, Set
 
-# What a counting rule needs to know of a frontend: a range's ports, and else only its verdict map.
-_Counted: TypeAlias = Frontend | Set
 # A refusal, or whether to masquerade with the policy of the pool to go to. With no policy, the
 # packet returns to the chain that jumped here.
 _Outcome: TypeAlias = Refusal | tuple[bool, TrafficPolicy | None]
@@ -88,39 +86,29 @@ class Translator:
 
     def add(self, service: ServicePlan, fragment: Fragment) -> None:
         layout, elements = self._layout, fragment.elements
-        guards: dict[_Counted, Chain] = {}
+        guards: dict[int, Chain] = {}
         for port in service.ports:
             owner, sender = owner_label(service.key, port.port), _Sender(layout, service.key, port)
             for plan in port.frontends:
                 frontend, key = plan.frontend, nft.frontend_key(plan.frontend)
-                verdicts, metered = layout.verdicts(frontend), self._node.service_metrics
-                counted = frontend if frontend.last_port and metered else verdicts
                 guard = ""
-                if plan.source_ranges:
-                    # A Service has one list of ranges, however many frontends.
-                    if counted not in guards:
-                        guards[counted] = self._guard(counted, plan.source_ranges)
-                    guard = fragment.use(guards[counted], service.key)
-                chain = self._serve(plan, key, sender, counted, guard, fragment)
-                elements[verdicts][key] = Jump(chain, owner)
+                if ranges := plan.source_ranges:
+                    # A Service's frontends share one list of ranges, which can be long.
+                    if id(ranges) not in guards:
+                        guards[id(ranges)] = self._guard(ranges)
+                    guard = fragment.use(guards[id(ranges)], service.key)
+                chain = self._serve(plan, key, sender, guard, fragment)
+                elements[layout.verdicts(frontend)][key] = Jump(chain, owner)
                 elements[layout.keys(frontend)][key] = b""
-                if metered:
-                    self._count(service.key, frontend, owner, fragment)
 
     def _serve(
-        self,
-        plan: FrontendPlan,
-        key: bytes,
-        sender: "_Sender",
-        counted: _Counted,
-        guard: str,
-        fragment: Fragment,
+        self, plan: FrontendPlan, key: bytes, sender: "_Sender", guard: str, fragment: Fragment
     ) -> str:
         """Add a frontend's slots and chains; return the way in."""
         reached, frontend = plan.pools, plan.frontend
         returns = len(reached) == 1
         outcomes = [_outcome(v, returns) for v in (plan.pod, plan.node, plan.outside)]
-        clients = self._clients(counted, bool(guard), *outcomes)
+        clients = self._clients(bool(guard), *outcomes)
         targets = {"guard": guard} if guard else {}
         if not returns:
             targets |= {str(p.policy): sender.send(frontend, key, p, "", fragment) for p in reached}
@@ -129,24 +117,14 @@ class Translator:
         name = fragment.use(clients, sender.service)
         return sender.send(frontend, key, reached[0], name, fragment) if returns else name
 
-    def _count(self, service: Key, frontend: Frontend, owner: str, fragment: Fragment) -> None:
-        layout = self._layout
-        keys = (layout.counter_key(frontend, kind) for kind in CounterKind)
-        fragment.elements[layout.counters_of(frontend)].update(dict.fromkeys(keys, b""))
-        if frontend.last_port:
-            rules = tuple(skeleton.range_byte_rules(layout, frontend))
-            chain = fragment.use(named("count", rules, (layout.range_counters,)), service)
-            where = layout.range_counting[frontend.protocol]
-            fragment.elements[where][nft.frontend_key(frontend)] = Jump(chain, owner)
-
-    def _client_chain(self, counted: _Counted, guarded: bool, *outcomes: _Outcome) -> Chain:
+    def _client_chain(self, guarded: bool, *outcomes: _Outcome) -> Chain:
         """Tell the kinds of client apart, but only where they are treated differently."""
         node = self._node
         rules = [f"ct label set {TRANSLATED_LABEL}"] * node.capabilities.labels
         rules += ["jump %(guard)s"] * guarded
         for match, outcome in node.by_client(dict(zip(Client, outcomes, strict=True))):
-            rules += (self._match(match) + step for step in self._steps(counted, outcome))
-        return named("clients", tuple(rules), self._counted_in(counted))
+            rules += (self._match(match) + step for step in self._steps(outcome))
+        return named("clients", tuple(rules), self._counted_in(outcomes))
 
     def _match(self, match: ClientMatch) -> str:
         match match:
@@ -158,34 +136,25 @@ class Translator:
                 return "fib saddr type local "
         return ""
 
-    def _guard(self, counted: _Counted, ranges: tuple[Cidr, ...]) -> Chain:
+    def _guard(self, ranges: tuple[Cidr, ...]) -> Chain:
         rules = [f"{self._match(cidr)}return" for cidr in ranges]
-        rules += self._steps(counted, Refusal.SOURCE_RANGE)
-        return named("guard", tuple(rules), self._counted_in(counted))
+        rules += self._steps(Refusal.SOURCE_RANGE)
+        return named("guard", tuple(rules), self._counted_in([Refusal.SOURCE_RANGE]))
 
-    def _steps(self, counted: _Counted, outcome: _Outcome) -> Iterator[str]:
-        layout, refuses = self._layout, isinstance(outcome, Refusal)
-        if self._node.service_metrics:
-            kind = CounterKind[str(outcome).upper()] if refuses else CounterKind.CONNECTIONS
-            address, rest = f"{layout.ip} daddr", "meta l4proto . th dport"
-            if isinstance(counted, Frontend):
-                yield skeleton.range_counter_rule(layout, address, counted, kind)
-            else:
-                yield skeleton.counter_rule(
-                    layout, address, rest, counted is layout.node_ports, kind
-                )
+    def _steps(self, outcome: _Outcome) -> Iterator[str]:
         if isinstance(outcome, Refusal):
+            key = f"{self._layout.ip} daddr . meta l4proto . th dport"
+            for where in self._counted_in([outcome]):
+                yield f"update @{where.name} {{ {key} timeout 2m counter }}"
             yield "reject" if outcome.rejects else "drop"
         else:
             masquerade, policy = outcome
             mark = f"meta mark set meta mark | {self._node.masquerade_mark:#010x} " * masquerade
             yield mark + (f"goto %({policy})s" if policy else "return")
 
-    def _counted_in(self, counted: _Counted) -> tuple[Set, ...]:
-        if not self._node.service_metrics:
-            return ()
-        layout = self._layout
-        return (layout.range_counters if isinstance(counted, Frontend) else layout.counters,)
+    def _counted_in(self, outcomes: Container[_Outcome]) -> tuple[Set, ...]:
+        refusals = (each for each in Refusal if self._node.service_metrics and each in outcomes)
+        return tuple(self._layout.refusals[each] for each in refusals)
 
 
 def _outcome(verdict: Verdict, returns: bool) -> _Outcome:

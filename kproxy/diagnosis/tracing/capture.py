@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kproxy.core.net import Family
+from kproxy.core.flows import Connection
+from kproxy.core.net import Family, Protocol
+from kproxy.core.plan import Frontend
 from kproxy.diagnosis.tracing import table
 from kproxy.diagnosis.tracing.table import Selector
 from kproxy.errors import KproxyError
 from kproxy.host import netlink
-from kproxy.netfilter import nftrace
+from kproxy.netfilter import conntrack, nftrace
 from kproxy.netfilter.nft.library import Library
 from kproxy.netfilter.nftrace import Event, Packet, Verdict
 
@@ -50,6 +52,8 @@ class Capture(NamedTuple):
     request: PacketTrace
     answer: PacketTrace
     send_error: OSError | None = None
+    # Whether conntrack refused the request's entry, which it does after the last rule.
+    is_uninserted: bool = False
 
 
 def capture(
@@ -63,6 +67,7 @@ def capture(
     """Call `start`, then wait `wait` seconds for a packet and `answer_timeout` for its answer."""
     request, answer, send_error = PacketTrace(), PacketTrace(), None
     try:
+        failed_inserts = conntrack.statistics().insert_failed
         with nftrace.Listener() as listener, table.installed(library, selectors) as name:
             try:
                 start()
@@ -77,10 +82,18 @@ def capture(
                     deadline = time.monotonic() + _seconds_to_wait(request, answer, answer_timeout)
                 elif time.monotonic() >= deadline:
                     break
+        is_uninserted = bool(request and not answer) and _is_uninserted(request, failed_inserts)
     except OSError as error:
         flood = ", as another trace floods this one" if error.errno == errno.ENOBUFS else ""
         raise KproxyError(f"cannot follow the kernel's trace{flood}: {error.strerror}") from None
-    return Capture(request, answer, send_error)
+    return Capture(request, answer, send_error, is_uninserted)
+
+
+def _is_uninserted(request: PacketTrace, failed_before: int) -> bool:
+    packet = request[0].packet
+    to = Frontend(packet.destination.ip, Protocol(packet.protocol), packet.destination.port)
+    has_entry = conntrack.find(Family.of(to.ip), [Connection(packet.source, to)])
+    return not has_entry and conntrack.statistics().insert_failed > failed_before
 
 
 def _seconds_to_wait(request: PacketTrace, answer: PacketTrace, answer_timeout: float) -> float:

@@ -12,12 +12,12 @@ from msgspec import Struct
 from kproxy import kube_proxy
 from kproxy.backends.base import TABLE
 from kproxy.core.net import Address, Family, Protocol, format_ip
-from kproxy.diagnosis import dns
+from kproxy.diagnosis import conntrack_check, dns, words
 from kproxy.diagnosis.tracing import legacy, rules, table
 from kproxy.diagnosis.tracing.capture import Capture, PacketTrace, TraceEntry
 from kproxy.diagnosis.tracing.rules import Rule
 from kproxy.host import routes
-from kproxy.host.sysctls import conntrack_usage, read_sysctl
+from kproxy.host.sysctls import read_sysctl
 from kproxy.netfilter.iptables import shared_chains
 from kproxy.netfilter.iptables.saved import BUILT_IN
 from kproxy.netfilter.nft.library import Library
@@ -99,6 +99,7 @@ class Reader:
         self._library, self._endpoints = library, endpoints
         self._counted = cache(counters.advance)
         self._request, self._answer = capture.request, capture.answer
+        self._is_uninserted = capture.is_uninserted
         self._named: dict[object, Rule] = {}
 
     def steps(self) -> Iterator[Step]:
@@ -212,6 +213,9 @@ class Reader:
     def _unanswered(self) -> Outcome:
         packet = self._request[-1].packet
         target, ip = packet.destination, format_ip(packet.destination.ip)
+        if self._is_uninserted:
+            cause = f"dropped by conntrack, as no source port is free for a connection to {target}"
+            return Outcome(Result.DROPPED, cause, words.MORE_SOURCE_PORTS)
         link = routes.link_name(packet.oif)
         went = f"left by {link} for {target}" if link else f"was delivered to {target} on this node"
         hop = target.ip
@@ -224,8 +228,8 @@ class Reader:
         if packet.protocol == Protocol.UDP and asked.port != dns.PORT:
             return Outcome(Result.SENT, f"it {went}; no answer came, and UDP needs none")
         advice = (
-            "This node's rules let it through. Check the pod, its NetworkPolicy, the network on "
-            f"the way, and the route back to {format_ip(packet.source.ip)}."
+            "This node's rules let it through. Check the pod's accept queue and NetworkPolicy, "
+            f"the network on the way, and the route back to {format_ip(packet.source.ip)}."
         )
         return Outcome(Result.UNANSWERED, f"it {went}, and no answer came", advice)
 
@@ -234,10 +238,9 @@ class Reader:
         family, sender = Family.of(target.ip), format_ip(packet.source.ip)
         closed = packet.is_reset or packet.icmp == _PORT_UNREACHABLE[family]
         if closed and packet.source.ip == target.ip:
-            advice = (
-                f"Check that targetPort, now {target.port}, is the pods' port, "
-                "and that they listen on more than 127.0.0.1."
-            )
+            advice = words.check_listener(target.port)
+            if len(self._endpoints) > 1:
+                advice += " `kproxy doctor` tells which, by trying the other endpoints."
             return Outcome(Result.REFUSED, f"nothing listens at {target}", advice)
         kind = packet.icmp or (0, 0)
         error = _ICMP_ERRORS[family].get(kind, "ICMP type {} code {}".format(*kind))
@@ -273,10 +276,8 @@ def _either(found: list[Rule]) -> str:
 def _dropped_by_no_rule(trace: PacketTrace) -> tuple[str, str]:
     """The cause and the next step, for a packet that no rule has dropped."""
     _, hook, point, _ = next(each for each in reversed(trace) if each.point)
-    used, limit = conntrack_usage() or (0, 0)
-    # The table may no longer be quite full, as entries expire between the drop and this reading.
-    if point == table.START and hook in ("prerouting", "output") and 0 < 0.95 * limit <= used:
-        cause = f"by conntrack, whose table is full: {used} of {limit} entries"
+    if point == table.START and hook in ("prerouting", "output") and conntrack_check.is_full():
+        cause = "by conntrack, whose table is full"
         return cause, "Raise --conntrack-max-per-core. `kproxy connections` shows who fills it."
     advice = "Look for a kernel module there, such as IPVS, and at the drops in `conntrack -S`."
     return f"in the {hook} hook, by no rule of nftables or iptables", advice

@@ -48,6 +48,10 @@ class Chain(NamedTuple):
         return tuple((rule % self.arguments).replace(" offset 0", "") for rule in self.template)
 
 
+def hook(kind: str, name: str, priority: int) -> str:
+    return f"type {kind} hook {name} priority {priority}; policy accept;"
+
+
 class Field(NamedTuple):
     """One part of a key or a value: the expression that gives it, and its padded size."""
 
@@ -65,7 +69,6 @@ class Set:
         key: tuple[Field, ...],
         value: tuple[Field, ...] = (),
         *,
-        counted: bool = False,
         expires: bool = False,
         dynamic_size: int = 0,
         holds_turns: bool = False,
@@ -76,7 +79,6 @@ class Set:
         self.key_size = sum(field.size for field in key)
         self.keyword = "map" if value else "set"
         self.holds_verdicts = value == VERDICT
-        self.counted = counted
         self.expires = expires
         # Its elements are no part of the ruleset: they time out, or are least connections' turns.
         self.transient = expires or holds_turns
@@ -88,7 +90,7 @@ class Set:
         self.intervals = ranges_of is not None
         # Unless zero, packets add up to this many elements.
         self.dynamic_size = dynamic_size
-        options = "counter;" if counted else "flags timeout;" if expires else ""
+        options = "flags timeout;" if expires else ""
         if dynamic_size:
             options = f"size {dynamic_size}; flags dynamic,timeout;"
         if self.intervals:

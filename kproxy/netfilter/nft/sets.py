@@ -19,8 +19,8 @@ from kproxy.netfilter.nft.objects import Set
 
 # Attributes and flags, from linux/netfilter/nf_tables.h.
 _NAME, _FLAGS, _KEY_TYPE, _KEY_LENGTH, _DATA_TYPE, _DATA_LENGTH = 2, 3, 4, 5, 6, 7
-_DESCRIPTION, _ID, _USER_DATA, _EXPRESSION = 9, 10, 13, 17
-_SIZE = _EXPRESSION_NAME = _LIST_ITEM = _FIELD_LENGTH = 1
+_DESCRIPTION, _ID, _USER_DATA = 9, 10, 13
+_SIZE = _LIST_ITEM = _FIELD_LENGTH = 1
 _FIELDS = 2
 _INTERVAL, _MAP, _TIMEOUT, _DYNAMIC, _CONCATENATED = 0x4, 0x8, 0x10, 0x20, 0x80
 _VERDICT = 0xFFFFFF00
@@ -107,8 +107,6 @@ def attributes(where: Set) -> bytes:
         lengths = (attribute(_FIELD_LENGTH, size.to_bytes(4)) for size in (where.key[0].size, 2))
         fields = nested(_FIELDS, *(nested(_LIST_ITEM, length) for length in lengths))
         parts.append(nested(_DESCRIPTION, fields))
-    if where.counted:
-        parts.append(nested(_EXPRESSION, string(_EXPRESSION_NAME, "counter")))
     if not where.holds_verdicts:
         parts.append(attribute(_USER_DATA, _user_data(where, key, value)))
     return b"".join((string(_NAME, where.name), *parts))

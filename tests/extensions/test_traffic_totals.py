@@ -1,3 +1,5 @@
+"""The traffic series, over counts that the tests set."""
+
 import socket
 from unittest.mock import Mock
 
@@ -5,10 +7,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kproxy.backends.base import CounterKind
+from kproxy.core import traffic
 from kproxy.core.net import Family, Protocol
 from kproxy.core.plan import Refusal, TrafficPolicy
-from kproxy.metrics.traffic import ServiceTraffic
 from kproxy.netfilter import conntrack
+from kproxy.traffic.meter import FamilyMeter, ServiceTraffic
 from tests.flow_plans import (
     NODE,
     NODE_V6,
@@ -39,11 +42,15 @@ class Node:
         self.counts, self.counts_v6 = {}, {}
         self.traffic = ServiceTraffic()
         self.syncs = {each.family: Syncs(each) for each in (NODE, NODE_V6)}
-        self.traffic.add_family(Family.IPV4, lambda _: self.counts)
-        self.traffic.add_family(Family.IPV6, lambda _: self.counts_v6)
+        self.count_by(Family.IPV4, lambda _: self.counts)
+        self.count_by(Family.IPV6, lambda _: self.counts_v6)
+
+    def count_by(self, family, counters):
+        self.traffic.families[family] = FamilyMeter(family, counters, counts_all=True)
 
     def sync(self, before, after, node=NODE):
         self.traffic.synced(self.syncs[node.family]((before, after)))
+        self.traffic.read(for_scrape=True)
 
     def scrape(self, name, by="service"):
         families = text_string_to_metric_families(self.traffic.scrape().decode())
@@ -101,10 +108,18 @@ def test_totals_carry_on_when_the_kernels_counts_restart(node):
     assert totals == [5, 7, 7, 10]
 
 
-def test_counts_from_before_a_sync_is_reported_are_not_lost(node):
+def test_an_earlier_daemons_counts_are_left_out(node):
     assert node.connections({V4: 5}) == {}
     node.sync(None, plan(V4))
+    assert node.connections({V4: 5}) == {}
+    assert node.connections({V4: 7}) == {"dns": 2}
+
+
+def test_an_idle_port_loses_its_series(node, monkeypatch):
+    node.sync(None, plan(V4))
     assert node.connections({V4: 5}) == {"dns": 5}
+    monkeypatch.setattr(traffic, "IDLE_SECONDS", 0)
+    assert node.connections({V4: 5}) == {}
 
 
 def test_series_go_with_the_services_last_family(node):
@@ -134,6 +149,7 @@ def test_port_labels_never_collide(node):
     ports = at(53), at(53, "", Protocol.TCP), at(1), at(2, "1"), at(3, "53/udp"), at(4, "x"), at(5)
     node.sync(None, service(*ports))
     labels = {"53/udp", "53/tcp", "1/udp", "2/udp", "3/udp", "x", "5"}
+    node.counts = {(each.frontends[0].frontend, CounterKind.CONNECTIONS): 1 for each in ports}
     assert node.scrape("endpoints", "port").keys() == labels
 
 
@@ -141,13 +157,14 @@ def test_endpoints_are_counted_once_across_pools(node):
     local = to(A, policy=TrafficPolicy.LOCAL)
     full = service(port(routed(V4, to(A, B)), routed(NODE_PORT, to(A, B), outside=local)))
     node.sync(None, full)
+    node.connections({V4: 1})
     assert node.scrape("endpoints") == {"dns": 2}
     node.sync(full, plan(V4, route=Refusal.NO_ENDPOINTS))
     assert node.scrape("endpoints") == {"dns": 0}
 
 
 def test_scrape_serves_the_last_totals_when_the_kernel_cannot_be_read(caplog):
-    answers = [{(V4, CounterKind.CONNECTIONS): 5}]
+    answers = [{(V4, CounterKind.CONNECTIONS): 5}, {}]
 
     def counters(_):
         if not answers:
@@ -155,7 +172,7 @@ def test_scrape_serves_the_last_totals_when_the_kernel_cannot_be_read(caplog):
         return answers.pop()
 
     node = Node()
-    node.traffic.add_family(Family.IPV4, counters)
+    node.count_by(Family.IPV4, counters)
     node.sync(None, plan(V4))
     assert node.scrape("connections_total") == node.scrape("connections_total") == {"dns": 5}
     assert "no buffer space" in caplog.text
@@ -164,7 +181,7 @@ def test_scrape_serves_the_last_totals_when_the_kernel_cannot_be_read(caplog):
 def test_a_failed_conntrack_dump_is_logged_and_stops_nothing(node, monkeypatch, caplog):
     monkeypatch.setattr(conntrack, "active_flows", Mock(side_effect=OSError("no buffer space")))
     node.sync(None, plan(V4))
-    node.traffic.refresh()
+    node.traffic.count_active()
     assert "no buffer space" in caplog.text
 
 
@@ -177,9 +194,9 @@ def test_active_connections_come_from_conntrack(node, netns):
     send(netns, "10.0.0.7", 30053)
     with netns.entered(), socket.create_server(("", 5353)):
         with socket.create_connection(("10.96.0.10", 53)):
-            node.traffic.refresh()
+            node.traffic.count_active()
             assert node.scrape("active_connections", "port") == {"udp": 2, "tcp": 1}
-        node.traffic.refresh()
+        node.traffic.count_active()
         assert node.scrape("active_connections", "port") == {"udp": 2, "tcp": 0}
 
 

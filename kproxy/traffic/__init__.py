@@ -1,0 +1,1 @@
+"""`--service-metrics`: counts each Service's connections, failures, handshakes and bytes."""

@@ -1,0 +1,147 @@
+"""Reads the kernel's counts into the totals, for scrapes and for `kproxy top`."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import TypeAlias
+
+from kproxy.backends.base import CounterKind
+from kproxy.core.applied import Applied, Synced
+from kproxy.core.net import Family
+from kproxy.core.objects import Key
+from kproxy.core.plan import Frontend
+from kproxy.core.traffic import (
+    BYTES,
+    Growth,
+    Measure,
+    Recent,
+    Subject,
+    Totals,
+    plans_of,
+    port_label,
+)
+from kproxy.errors import KproxyError
+from kproxy.host.addresses import LazyLocalIps
+from kproxy.netfilter import conntrack
+from kproxy.traffic import page
+from kproxy.traffic.outcomes import Outcomes
+from kproxy.traffic.table import Table
+
+log = logging.getLogger(__name__)
+
+ReadCounters: TypeAlias = Callable[[Iterable[Frontend]], Mapping[tuple[Frontend, CounterKind], int]]
+
+_READ_SECONDS, _READS_PER_COUNT = 5.0, 3
+
+
+class FamilyMeter:
+    """Where one family's counts come from."""
+
+    def __init__(self, family: Family, counters: ReadCounters, *, counts_all: bool) -> None:
+        """`counts_all` says that the back end counts connections and bytes, for every frontend.
+
+        iptables mode does, as it must work without nftables. That is read only for a scrape.
+        """
+        self.table, self.outcomes = Table(family), Outcomes(family)
+        self.applied: Applied | None = None
+        # The live connections of each Service port, by the port's label.
+        self.active = Counter[tuple[Key, str]]()
+        self._counters, self._counts_all = counters, counts_all
+        # The back end's counters outlive a restart, and the table's do not.
+        self._backend_growth, self._table_growth = Growth(None), Growth({})
+
+    def read(self, totals: Totals, *, for_scrape: bool) -> None:
+        if (applied := self.applied) is None:
+            return
+        local_ips, now = LazyLocalIps(applied.node.family), time.monotonic()
+        if for_scrape or not self._counts_all:
+            found = self._counters(applied.frontends).items()
+            reading = {Subject(f, b"", Measure[kind.name]): n for (f, kind), n in found if n}
+            grown = self._backend_growth.since_last(reading)
+            totals.add(applied, local_ips, grown, now, is_recent=not self._counts_all)
+        counts = Counter(self._table_growth.since_last(self.table.counts()))
+        counts.update(self.outcomes.take(self.table.pending(), time.monotonic()))
+        uncounted = (Measure.CONNECTIONS, *BYTES) if self._counts_all else ()
+        totals.add(applied, local_ips, counts, now, uncounted=uncounted)
+
+
+class ServiceTraffic:
+    """The traffic of both families. Reads block, and so run on threads."""
+
+    def __init__(self) -> None:
+        self.families: dict[Family, FamilyMeter] = {}
+        self._lock, self._totals = threading.Lock(), Totals(time.monotonic())
+        self._new_family = asyncio.Event()
+
+    def synced(self, synced: Synced) -> None:
+        meter = self.families[synced.applied.node.family]
+        if meter.applied is None:
+            self._new_family.set()
+        meter.applied = synced.applied
+
+    async def run(self) -> None:
+        await self._new_family.wait()
+        while True:
+            # Connections outlive a restart, so count them as soon as their Services are known.
+            is_new = self._new_family.is_set()
+            self._new_family.clear()
+            await asyncio.to_thread(self.read, for_scrape=is_new)
+            await asyncio.to_thread(self.count_active)
+            for _ in range(_READS_PER_COUNT):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._new_family.wait(), _READ_SECONDS)
+                    break
+                await asyncio.to_thread(self.read)
+
+    def read(self, *, for_scrape: bool = False) -> None:
+        with self._lock:
+            for family, meter in self.families.items():
+                try:
+                    meter.read(self._totals, for_scrape=for_scrape)
+                except (OSError, KproxyError) as error:
+                    log.warning("cannot read %s traffic counters: %s", family, error)
+            self._totals.prune(self._applied(), time.monotonic())
+
+    def count_active(self) -> None:
+        for family, meter in self.families.items():
+            try:
+                meter.active = self._active(meter.applied) if meter.applied else Counter()
+            except OSError as error:
+                log.warning("cannot count active %s connections: %s", family, error)
+
+    def scrape(self) -> bytes:
+        """The series in Prometheus's text format."""
+        self.read(for_scrape=True)
+        with self._lock:
+            rows, families = [], self._applied()
+            for name, port in self._totals.ports.items():
+                endpoints = sum(
+                    len(set().union(*(pool.endpoints for pool in plan.pools().values())))
+                    for plan in plans_of(name, port.uid, families)
+                )
+                active = sum(meter.active[name] for meter in self.families.values())
+                rows.append(page.Row(page.labels(*name), port, active, endpoints))
+            return page.render(rows)
+
+    def recent(self) -> Recent:
+        self.read()
+        with self._lock:
+            return self._totals.recent(time.monotonic())
+
+    def _applied(self) -> list[Applied]:
+        return [meter.applied for meter in self.families.values() if meter.applied]
+
+    def _active(self, applied: Applied) -> Counter[tuple[Key, str]]:
+        family, active = applied.node.family, Counter[tuple[Key, str]]()
+        by_destination = Counter(flow.destination for flow in conntrack.active_flows(family))
+        local_ips = LazyLocalIps(family)
+        with self._lock:
+            for destination, count in by_destination.items():
+                if served := applied.frontend_at(destination, local_ips):
+                    self._totals.used(served.service, served.port, time.monotonic())
+                    active[served.service.key, port_label(served.service, served.port)] += count
+        return active
