@@ -22,6 +22,9 @@ HEALTH, TRAFFIC = "kproxy-health", "kproxy-traffic"
 # An element is given this long to live in place of being deleted. Before Linux 6.5, and the stable
 # releases of that time, `delete` never frees one.
 ENDED_MILLISECONDS = 20
+# An idle counter lasts this long, in nft's syntax. One that expires and is made again between two
+# reads loses its count, so this is no period that a cron job has.
+COUNTER_TIMEOUT = "7m17s"
 _CHECK_SECONDS = 10
 
 

@@ -30,10 +30,10 @@ def _client(text: str) -> Client | bytes | None:
     return Client(text) if text in list(Client) else parse_ip(text)
 
 
-def _source(text: str) -> Key | bytes | None:
+def _source(text: str) -> Key | list[bytes] | None:
     if pod := re.fullmatch(r"pods?/(?:([a-z0-9][a-z0-9-]*)/)?([a-z0-9][a-z0-9.-]*)", text):
         return Key(pod[1] or "", pod[2])
-    return parse_ip(text) if text else None
+    return [parse_ip(each) for each in text.split(",")] if text else None
 
 
 def _paths(texts: list[str]) -> list[Path]:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import asdict
 
@@ -67,7 +68,7 @@ def _run(inputs: Inputs) -> int:
         to = _destination(target, port, plan.frontend)
         trace = tracer.send(port, plan, to, None if is_node else source)
         title = f"{port} at {to} from {'this node' if is_node else f'the pod at {client}'}"
-    where = {"service": str(match.key), "node": view.config.node_name}
+    where: dict[str, Any] = {"service": str(match.key), "node": view.config.node_name}
     report = _Report(**asdict(trace.outcome) | where, steps=tuple(trace.steps))
     with suppress(BrokenPipeError):  # A closed pipe must not change the exit status.
         if inputs.wants_json:
@@ -81,15 +82,18 @@ def run_on_nodes(flags: Values, arguments: Sequence[str]) -> int:
     from kproxy.cli import remote
 
     line, node, source = remote.targets_of(flags, arguments), "", flags["--from"]
+    sources = source if isinstance(source, list) else []
     if isinstance(source, Key):
         # The caller may read pods, which kproxy may not. Only the pod's own node can send for it.
         way = remote.connection(flags)
         pod = Key(source.namespace or cluster_settings.namespace(flags, way), source.name)
-        (source, *_), node = asyncio.run(pods.look_up(way, pod))
+        sources, node = asyncio.run(pods.look_up(way, pod))
         if flags["--node"] not in ("", node):
             raise KproxyError(f"pod {pod} is on {node}, whose rules it meets")
     line += [f"--timeout={flags['--timeout']:g}s", *["--wait"] * flags["--wait"]]
-    line += [f"--from={format_ip(source)}"] if source else []
+    line += [f"--from={','.join(map(format_ip, sources))}"] if sources else []
+    if flags["--wait"]:
+        terminal.note(f"waiting up to {flags['--timeout']:g} s, once each node has been reached")
     # A client's attempt can come to any node, so all must be waiting for it.
     at_once = _MAX_WAITING_NODES if flags["--wait"] or source else remote.AT_ONCE
     reports, unasked = remote.ask_all("trace", flags, line, _Report, only=node, at_once=at_once)
@@ -129,11 +133,11 @@ def _destination(
 
 def _source(inputs: Inputs, view: View, frontends: Frontends) -> tuple[bytes | None, Frontends]:
     """The address that --from means, and the frontends of its family."""
-    given: Key | bytes | None = inputs.flags["--from"]
+    given: Key | list[bytes] | None = inputs.flags["--from"]
     if given is None:
         return None, frontends
-    if isinstance(given, bytes):
-        ips = [given]
+    if isinstance(given, list):
+        ips = given
     elif not inputs.uses_api:
         raise KproxyError("with no API server a pod has no name; give --from its address")
     else:

@@ -40,6 +40,7 @@ def steered_slices(
         replace(info, backend=backend, endpoints=tuple(_marked(info, service.drain, idle)))
         for name, backend, idle in sources
         for info in slices_of(Key(key.namespace, name)) or ()
+        if not backend or _serves(info, service)
     )
 
 
@@ -47,12 +48,16 @@ def missing_backends(
     key: Key, service: ServiceInfo, slices_of: Callable[[Key], Slices | None]
 ) -> Iterator[WarningEvent]:
     for backing in backing_keys(key, service):
-        if slices_of(backing) is None:
-            message = (
-                f"annotation {BACKENDS}: there is no Service {backing.name} with a ClusterIP "
-                "of this family; the others get its share"
-            )
-            yield WarningEvent("BackendMissing", message)
+        slices = slices_of(backing)
+        listed = [info for info in slices or () if info.ports]
+        if slices is None:
+            problem = f"there is no Service {backing.name} with a ClusterIP of this family"
+        elif listed and not any(_serves(info, service) for info in listed):
+            problem = f"no port of Service {backing.name} has the name and protocol of one here"
+        else:
+            continue
+        message = f"annotation {BACKENDS}: {problem}; the others get its share"
+        yield WarningEvent("BackendMissing", message)
 
 
 def split(
@@ -87,6 +92,12 @@ def split(
         draining=tuple(sorted(others.difference(weights))),
         weights=() if is_even else tuple(weights[each] // divisor for each in addresses),
     )
+
+
+def _serves(info: SliceInfo, service: ServiceInfo) -> bool:
+    """Whether a backing Service's slice has a port of the steered one. Ranges need none."""
+    wanted = {(port.name, port.protocol) for port in service.ports}
+    return bool(service.port_ranges) or any(port[:2] in wanted for port in info.ports)
 
 
 def _marked(info: SliceInfo, drain: Drain | None, idle: str) -> Iterator[WeightedEndpoint]:

@@ -95,14 +95,24 @@ class PortTotals:
 class Growth:
     """Turns readings of the kernel's counters, which can start again, into their growth."""
 
-    def __init__(self, last: Counts | None) -> None:
-        """Without `last`, the first reading counts for nothing."""
-        self._last = last
+    def __init__(self, *, from_zero: bool) -> None:
+        """Unless the counters are known to be `from_zero`, the first reading counts for nothing."""
+        self._counts_next = from_zero
+        # The latest readings, newest first. A dump can skip a counter while others come and go,
+        # and its whole value must not count as growth when it is back.
+        self._earlier: deque[Counts] = deque(maxlen=4)
 
     def since_last(self, reading: Counts) -> Counts:
-        last, self._last = reading if self._last is None else self._last, reading
-        pairs = ((subject, now, last.get(subject, 0)) for subject, now in reading.items())
-        return {s: now - then if now > then else now for s, now, then in pairs if now != then}
+        grown, last = {}, self._earlier[0] if self._earlier else {}
+        for subject, now in reading.items() if self._counts_next else ():
+            then = last.get(subject) or next((r[subject] for r in self._earlier if subject in r), 0)
+            if now != then:
+                grown[subject] = now - then if now > then else now
+        if not reading:
+            self._earlier.clear()
+        self._earlier.appendleft(reading)
+        self._counts_next = True
+        return grown
 
 
 class Totals:

@@ -152,13 +152,14 @@ def count(view: View, chosen: Iterable[tuple[PortView, FrontendPlan]], *, idle_t
 def merged(reports: Mapping[str, Report], unasked: dict[str, str]) -> Report:
     """The sum of several nodes' reports."""
     endpoints: dict[tuple[str, ...], EndpointCount] = {}
-    # Nodes can differ on an endpoint's state, and the one with the most connections to it is shown.
+    # An endpoint is in use if any node uses it. Otherwise its busiest node gives its state.
     for each in sorted((e for r in reports.values() for e in r.endpoints), key=lambda e: -e.live):
         key = each.service, each.port, each.protocol, each.endpoint
         first = endpoints.get(key) or replace(each, live=0, unanswered=0)
         live, unanswered = first.live + each.live, first.unanswered + each.unanswered
+        state = State.IN_USE if each.state is State.IN_USE else first.state
         # A node that was not asked may still have connections to it.
-        state = State.DRAINING if unasked and first.state is State.DRAINED else first.state
+        state = State.DRAINING if unasked and state is State.DRAINED else state
         endpoints[key] = replace(first, live=live, unanswered=unanswered, state=state)
 
     def total(name: str) -> int:

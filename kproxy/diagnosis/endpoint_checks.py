@@ -77,8 +77,9 @@ class Trial:
             yield Finding(
                 "closed port",
                 Status.FAIL,
-                f"nothing listens at {words.some(closed)}, though other pods do on that port: its "
-                f"program has crashed or is starting. {self._share(closed)}",
+                f"connections are refused at {words.some(closed)}, though others accept on that "
+                "port: its program has crashed or is starting, unless a rule rejects this node. "
+                + self._share(closed),
                 "Read that pod's log, and give it a readiness probe on that port.",
             )
         if wrong := [each for each in refused if each.port not in good_ports]:
@@ -99,13 +100,14 @@ class Trial:
         for node, addresses in sorted(by_node.items()):
             errors = words.some(sorted({probes.describe(self.outcomes[a]) for a in addresses}))
             what = f"unreachable even directly: {words.some(addresses)} ({errors})"
-            if node in reached:
+            # One silent pod says nothing of its node.
+            if node in reached or len({each.ip for each in addresses}) < 2:
                 yield Finding(
                     "endpoints",
                     Status.FAIL,
                     f"{what}. {self._share(addresses)}",
-                    "Check that these endpoints still exist, and that no NetworkPolicy or "
-                    "firewall keeps this node out.",
+                    "Check that these pods still exist and accept, that no NetworkPolicy keeps "
+                    "this node out, and the network on the way.",
                 )
             else:
                 yield Finding(

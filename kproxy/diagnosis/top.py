@@ -14,7 +14,7 @@ from kproxy.core.traffic import HANDSHAKES
 # the share that is usual among the others.
 _ODD_SHARE, _ODD_FACTOR = 0.2, 4
 # Fewer connections than this prove nothing.
-_ENOUGH = 3
+ENOUGH = 3
 
 
 class Load(Struct, kw_only=True, rename="camel"):
@@ -132,8 +132,8 @@ def _mark_odd(service: ServiceLoad) -> None:
     endpoints, clients = service.endpoints, service.clients
     _mark(endpoints, "slow", _slow_share)
     _mark(endpoints, "fails", lambda peer: 1 if peer.failing_on else _failed_share(peer))
-    for client in clients if len(clients) >= _ENOUGH else ():
-        client.odd = "has most connections" * (2 * client.live > max(service.live, 2 * _ENOUGH))
+    for client in clients if len(clients) >= ENOUGH else ():
+        client.odd = "has most connections" * (2 * client.live > max(service.live, 2 * ENOUGH))
     _mark(clients, "gets no answer", _failed_share)
 
 
@@ -149,9 +149,9 @@ def _mark(peers: Sequence[Peer], word: str, share_of: Callable[[Peer], float | N
 def _failed_share(peer: Peer) -> float | None:
     if peer.connections_per_second:
         return (peer.failures_per_second + peer.saved_per_second) / peer.connections_per_second
-    return peer.unanswered / peer.live if peer.live >= _ENOUGH else 0
+    return peer.unanswered / peer.live if peer.unanswered >= ENOUGH else 0
 
 
 def _slow_share(peer: Peer) -> float | None:
     timed = sum(peer.handshakes)
-    return sum(peer.handshakes[1:]) / timed if timed >= _ENOUGH else None
+    return sum(peer.handshakes[1:]) / timed if timed >= ENOUGH else None

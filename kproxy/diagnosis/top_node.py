@@ -8,7 +8,7 @@ from kproxy.core.endpoint_health import HealthReport
 from kproxy.core.net import Protocol, format_ip
 from kproxy.core.objects import Key
 from kproxy.core.traffic import BYTES, FAILURES, HANDSHAKES, Measure, Recent
-from kproxy.diagnosis.top import Load, Peer, ServiceLoad, Top, in_order
+from kproxy.diagnosis.top import ENOUGH, Load, Peer, ServiceLoad, Top, in_order
 from kproxy.host.addresses import LazyLocalIps
 from kproxy.host.sysctls import conntrack_usage
 from kproxy.netfilter import conntrack
@@ -38,7 +38,9 @@ def read(
 
     for applied in families:
         for (key, endpoint, client, waits), count in _live(applied, only, every).items():
-            load = Load(live=count * every, unanswered=count * every * waits)
+            # A sample must not make many of one handshake that happened to be under way.
+            scale = 1 if waits and count < ENOUGH else every
+            load = Load(live=count * scale, unanswered=count * scale * waits)
             add(str(key), load, *(format_ip(ip) if ip else "" for ip in (endpoint, client)))
     for service, by_endpoint in recent.services.items() if recent else ():
         for address, counts in by_endpoint.items():

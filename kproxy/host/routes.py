@@ -9,6 +9,9 @@ from kproxy.host import iproute
 _RTN_LOCAL = 2
 # The states in which a neighbour's link-layer address is known.
 _NUD_VALID = 0xDE
+NUD_INCOMPLETE, NUD_REACHABLE, NUD_FAILED = 0x01, 0x02, 0x20
+# The address is from an old answer, and the kernel is about to ask again.
+NUD_UNCONFIRMED = 0x1C
 
 
 class Route(NamedTuple):
@@ -28,10 +31,14 @@ def route_to(ip: bytes, mark: int = 0) -> Route:
 
 
 def neighbours() -> dict[bytes, bool]:
-    """The addresses in the ARP and NDP caches, and whether each has answered."""
+    """The addresses in the ARP and NDP caches, and whether each has ever answered."""
+    return {ip: bool(state & _NUD_VALID) for ip, state in neighbour_states().items()}
+
+
+def neighbour_states() -> dict[bytes, int]:
     entries = iproute.dump(lambda routes: routes.get_neighbours())
     return {
-        parse_ip(entry.get("NDA_DST")): bool(entry["state"] & _NUD_VALID)
+        parse_ip(entry.get("NDA_DST")): entry["state"]
         for entry in entries
         if entry["family"] in (socket.AF_INET, socket.AF_INET6)
     }

@@ -52,7 +52,7 @@ class FamilyMeter:
         self.active = Counter[tuple[Key, str]]()
         self._counters, self._counts_all = counters, counts_all
         # The back end's counters outlive a restart, and the table's do not.
-        self._backend_growth, self._table_growth = Growth(None), Growth({})
+        self._backend_growth, self._table_growth = Growth(from_zero=False), Growth(from_zero=True)
 
     def read(self, totals: Totals, *, for_scrape: bool) -> None:
         if (applied := self.applied) is None:
@@ -64,7 +64,8 @@ class FamilyMeter:
             grown = self._backend_growth.since_last(reading)
             totals.add(applied, local_ips, grown, now, is_recent=not self._counts_all)
         counts = Counter(self._table_growth.since_last(self.table.counts()))
-        counts.update(self.outcomes.take(self.table.pending(), time.monotonic()))
+        before_dump = time.monotonic()
+        counts.update(self.outcomes.take(self.table.pending(), before_dump))
         uncounted = (Measure.CONNECTIONS, *BYTES) if self._counts_all else ()
         totals.add(applied, local_ips, counts, now, uncounted=uncounted)
 

@@ -35,7 +35,7 @@ class Outcomes:
         self._queued.append((connection, endpoint_ip, failure, time.monotonic()))
 
     def take(self, pending: Mapping[Connection, float], now: float) -> Counts:
-        """The outcomes since the last call. `pending` gives the waiting connections' ages."""
+        """The outcomes since the last call. `pending` has ages that were read after `now`."""
         counts = Counter[Subject]()
         while self._queued:
             connection, ip, measure, at = self._queued.popleft()

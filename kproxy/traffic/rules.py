@@ -6,7 +6,12 @@ Services in use on this node and not by those in the cluster.
 
 from collections.abc import Iterator
 
-from kproxy.backends.side_table import ENDED_MILLISECONDS, filled_by_packets, unreachable
+from kproxy.backends.side_table import (
+    COUNTER_TIMEOUT,
+    ENDED_MILLISECONDS,
+    filled_by_packets,
+    unreachable,
+)
 from kproxy.core.net import Family, Protocol, format_ip
 from kproxy.core.traffic import BYTES, HANDSHAKE_MILLISECONDS, HANDSHAKES, Measure
 from kproxy.netfilter.nft.objects import IP, Chain, Field, hook
@@ -129,7 +134,8 @@ class Rules:
         return Chain(measure, rules, sets=(self.pending, self._failed, self.counters[measure]))
 
     def _count(self, measure: Measure) -> str:
-        return f"update @{self.counters[measure].name} {{ {self._subject} timeout 2m counter }}"
+        element = f"{self._subject} timeout {COUNTER_TIMEOUT} counter"
+        return f"update @{self.counters[measure].name} {{ {element} }}"
 
     def _note(self, set_name: str, timeout: str) -> str:
         return f"update @{set_name} {{ {self._connection} timeout {timeout} }}"

@@ -91,6 +91,8 @@ def test_a_drain_is_done_only_when_every_node_says_so(outputs, capsys):
     assert endpoint() == (0, "drained", 0)
     outputs["node-5"], outputs["node-6"] = counted(1), counted(2)
     assert endpoint() == (0, "draining", 3)
+    outputs["node-5"] = counted(0).replace("drained", "in use")
+    assert endpoint() == (0, "in use", 2)
     del outputs["node-5"], outputs["node-6"]
     assert endpoint() == (1, "draining", 0)
 

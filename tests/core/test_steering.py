@@ -1,6 +1,7 @@
 """`kproxy/backends` and `kproxy/drain`, from objects to shares."""
 
 import pytest
+from msgspec.structs import replace
 
 from kproxy.core.cluster import ClusterTracker
 from kproxy.core.net import Family
@@ -53,6 +54,14 @@ def test_a_bad_entry_and_a_missing_service_spoil_nothing_else():
     plan = split("stable=3,gone=9,a/b=1,canary,canary=1", pod(1, "stable"), pod(2, "canary"))
     assert percent(plan) == {1: 75, 2: 25}
     assert reasons(plan) == ["BackendMissing", "InvalidValue", "InvalidValue"]
+
+
+def test_a_backing_service_whose_port_has_another_name_counts_for_nothing():
+    other = pod(2, "canary", nodeName="elsewhere")
+    other = replace(other, ports=tuple(replace(port, name="other") for port in other.ports))
+    plan = split("canary=1", pod(1, "web", nodeName="here"), other, **LOCAL)
+    assert (percent(plan), reasons(plan)) == ({1: 100}, ["BackendMissing"])
+    assert plan.health_check.local_endpoints == 1
 
 
 @pytest.mark.parametrize(

@@ -85,8 +85,8 @@ def test_a_webhook_is_unreachable_from_a_node_that_its_pod_keeps_out(cluster, do
 
     findings = doctor(webhook.name)
     assert "cannot reach it from this node's own network" in findings["connect"]
-    assert "(no answer in 2 s)" in findings["pod network"]
-    assert "NetworkPolicy" in findings["pod network"]
+    assert "(no answer in 2 s)" in findings["endpoints"]
+    assert "NetworkPolicy" in findings["endpoints"]
 
 
 def test_a_frontend_that_keeps_the_node_out_is_named(cluster, doctor):

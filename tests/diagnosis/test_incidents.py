@@ -84,6 +84,11 @@ def dead_pod(cluster, _):
     return cluster.service("a1", "b1", "b2").name
 
 
+def dead_pod_alone_on_its_node(cluster, _):
+    cut_off(cluster, "b1")
+    return cluster.service("a1", "b1").name
+
+
 def dead_node(cluster, _):
     for pod in ("b1", "b2"):
         cut_off(cluster, pod)
@@ -108,6 +113,16 @@ def unannounced(cluster, _):
     return load_balancer_on_the_lan(cluster)
 
 
+def no_longer_announced(cluster, _):
+    node, timers = cluster.proxy.node, "ipv4/neigh/eth0"
+    node.sysctl({f"{timers}/delay_first_probe_time": 0, f"{timers}/retrans_time_ms": 50})
+    cluster.defer(
+        node.sysctl, {f"{timers}/delay_first_probe_time": 5, f"{timers}/retrans_time_ms": 1000}
+    )
+    node.ip(f"neighbour replace {FREE_ON_THE_LAN} lladdr 02:00:00:00:00:77 nud stale dev eth0")
+    return load_balancer_on_the_lan(cluster)
+
+
 def announced(cluster, _):
     address, node_b = f"{FREE_ON_THE_LAN}/32 dev eth0", cluster.network.node_b
     node_b.ip(f"address add {address}")
@@ -123,14 +138,16 @@ def perhaps_announced_here(cluster, _):
 
 INCIDENTS = [
     Incident(healthy, {}),
-    Incident(crashed_pod, {"closed port": "10.244.2.11:8080, though other pods do"}, True),
+    Incident(crashed_pod, {"closed port": "10.244.2.11:8080, though others accept"}, True),
     Incident(wrong_target_port, {"target port": "targetPort, now 9999", "connect": "10 of 10"}),
     Incident(full_accept_queue, {"accept queue": "10.244.2.11:7000 ignores connections"}, True),
     Incident(slow_pod, {"slow pod": "warn: much slower than the others"}),
     Incident(dead_pod, {"endpoints": "unreachable even directly: 10.244.2.11:8080"}, True),
+    Incident(dead_pod_alone_on_its_node, {"endpoints": "unreachable even directly"}, True),
     Incident(dead_node, {"pod network": "the endpoints on node-b are unreachable"}, True),
     Incident(full_conntrack, {"conntrack": "a full table drops", "not tried": "conntrack is full"}),
     Incident(unannounced, {"load balancer": f"fail: nobody on eth0 announces {FREE_ON_THE_LAN}"}),
+    Incident(no_longer_announced, {"load balancer": "fail: nobody on eth0 announces"}),
     Incident(announced, {}),
     Incident(perhaps_announced_here, {"load balancer": "note: no other host on eth0 announces"}),
 ]

@@ -98,6 +98,7 @@ def test_totals_hold_when_endpoints_change_and_frontends_come_and_go(node):
     assert node.connections({V4: 5, NODE_PORT: 3}) == {"dns": 8}
     node.sync(both, one)
     assert node.connections({V4: 6}) == {"dns": 9}
+    assert node.connections({V4: 6}) == node.connections({V4: 6}) == {"dns": 9}
     node.sync(one, both)
     assert node.connections({V4: 6, NODE_PORT: 4}) == {"dns": 13}
 
@@ -106,6 +107,12 @@ def test_totals_carry_on_when_the_kernels_counts_restart(node):
     node.sync(None, plan(V4))
     totals = [node.connections(counts)["dns"] for counts in ({V4: 5}, {V4: 2}, {}, {V4: 3})]
     assert totals == [5, 7, 7, 10]
+
+
+def test_a_counter_that_a_dump_skips_does_not_count_again(node):
+    node.sync(None, plan(V4, NODE_PORT))
+    readings = {V4: 100, NODE_PORT: 1}, {NODE_PORT: 1}, {NODE_PORT: 1}, {V4: 102, NODE_PORT: 1}
+    assert [node.connections(counts)["dns"] for counts in readings] == [101, 101, 101, 103]
 
 
 def test_an_earlier_daemons_counts_are_left_out(node):

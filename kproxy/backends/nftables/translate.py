@@ -20,6 +20,7 @@ from kproxy.backends.nftables import layout as nft
 from kproxy.backends.nftables import picking, pools, skeleton
 from kproxy.backends.nftables.picking import Choice, named
 from kproxy.backends.nftables.pools import SharedPool
+from kproxy.backends.side_table import COUNTER_TIMEOUT
 from kproxy.core import balancing
 from kproxy.core.net import Address, Cidr, Protocol
 from kproxy.core.objects import Key
@@ -145,7 +146,7 @@ class Translator:
         if isinstance(outcome, Refusal):
             key = f"{self._layout.ip} daddr . meta l4proto . th dport"
             for where in self._counted_in([outcome]):
-                yield f"update @{where.name} {{ {key} timeout 2m counter }}"
+                yield f"update @{where.name} {{ {key} timeout {COUNTER_TIMEOUT} counter }}"
             yield "reject" if outcome.rejects else "drop"
         else:
             masquerade, policy = outcome

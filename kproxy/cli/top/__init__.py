@@ -14,9 +14,11 @@ from kproxy.daemon.introspection import running_daemon
 from kproxy.diagnosis import targets
 from kproxy.errors import KproxyError
 
+_ELSEWHERE = ("--node", "--all-nodes", "--context", "--master", cluster_settings.KUBECONFIG)
+
 
 def run(flags: Values, arguments: Sequence[str]) -> int:
-    names_others = flags["--node"] or flags["--all-nodes"] or flags["--context"]
+    names_others = any(flags[each] for each in _ELSEWHERE)
     source: AbstractAsyncContextManager[Source]
     if sys.platform == "linux" and not names_others and running_daemon():
         source, namespace = this_node(), cluster_settings.namespace(flags, None)

@@ -71,9 +71,8 @@ class _Cluster(Source):
             async with asyncio.timeout(_ASK_SECONDS):
                 pods = await self._nodes.api.pods_on(node)
         except (KproxyError, TimeoutError) as error:
-            self._notes = [
-                f"pods are shown by address, as they cannot be listed: {error or 'timeout'}"
-            ]
+            why = str(error) or "no answer"
+            self._notes = [f"pods are shown by address, as they cannot be listed: {why}"]
         else:
             self._names[node] = time.monotonic(), dict(n for pod in pods for n in _names(node, pod))
 
