@@ -114,7 +114,12 @@ class Inputs:
         """What the kernel should hold now: a daemon knows nothing of the files."""
         if afresh:
             self.forget_cluster()
-        return self._plan(mode, self._cluster) if self.daemon else self.view(mode)
+        if not self.daemon:
+            return self.view(mode)
+        objects = self._cluster
+        # The rules also follow the failing endpoints, which can change from second to second.
+        self.daemon = running_daemon() or self.daemon
+        return self._plan(mode, objects)
 
     def forget_cluster(self) -> None:
         """Have the next view read the objects again."""

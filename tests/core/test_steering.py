@@ -59,7 +59,7 @@ def test_a_bad_entry_and_a_missing_service_spoil_nothing_else():
 def test_a_backing_service_whose_port_has_another_name_counts_for_nothing():
     other = pod(2, "canary", nodeName="elsewhere")
     other = replace(other, ports=tuple(replace(port, name="other") for port in other.ports))
-    plan = split("canary=1", pod(1, "web", nodeName="here"), other, **LOCAL)
+    plan = split("canary=1", pod(1, "web", nodeName="here"), other, spec=LOCAL)
     assert (percent(plan), reasons(plan)) == ({1: 100}, ["BackendMissing"])
     assert plan.health_check.local_endpoints == 1
 

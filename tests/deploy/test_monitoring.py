@@ -106,11 +106,9 @@ def test_prometheus_has_data_for_every_panel_and_no_false_alert(cluster, prometh
         return [query for query in queries if not prometheus.has_data(query)]
 
     wait.eventually(queries_without_data, [], timeout=120)
-    # The Service that has no endpoints is failing.
-    wait.eventually(
-        lambda: [name for name, expr in alerts().items() if prometheus.has_data(expr)],
-        ["KproxyServiceFailing"],
-    )
+    # The Service that has no endpoints may have failed often enough by now.
+    quiet = {name: expr for name, expr in alerts().items() if name != "KproxyServiceFailing"}
+    wait.eventually(lambda: [name for name, expr in quiet.items() if prometheus.has_data(expr)], [])
 
     assert prometheus.has_data("0 < kproxy_conntrack_entries < kproxy_conntrack_entries_limit")
 

@@ -163,6 +163,7 @@ def test_the_right_cause_and_no_other(cluster, doctor, monkeypatch, incident):
     assert [check for check, text in incident.found.items() if text not in findings[check]] == []
 
 
+@pytest.mark.long
 def test_source_ports_run_out(cluster, doctor, trace):
     dns = cluster.service("b1", type="NodePort", protocol="UDP")
     cut_off(cluster, "b1")

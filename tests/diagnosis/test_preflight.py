@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -68,8 +69,9 @@ def preflight(node, capsys, monkeypatch):
 
 
 def test_doctor_finds_no_fault_on_a_healthy_node_that_runs_kube_proxy(node):
-    done = rules.kproxy(node.proxy, "doctor", node.web.name, *node.proxy.command()[1:], "-ojson")
-    findings = [each for each in json.loads(done.stdout)["findings"] if each["check"] != "dns"]
+    command = sys.executable, "-m", "kproxy", "doctor", node.web.name, "-ojson"
+    report = json.loads(node.proxy.run(*command, *node.proxy.command()[1:]))
+    findings = [each for each in report["findings"] if each["check"] != "dns"]
     assert "kube-proxy serves this node" in findings[0]["cause"]
     assert [each for each in findings if each["status"] in ("warn", "fail")] == []
     assert "connect" in {each["check"] for each in findings}

@@ -12,7 +12,7 @@ from kproxy.config.settings import IptablesFlavor
 from kproxy.core.net import Family
 from kproxy.netfilter import nf_tables
 from kproxy.netfilter.errors import SyncError, UnsupportedError
-from kproxy.netfilter.iptables import kernel, ownership, saved
+from kproxy.netfilter.iptables import kernel, ownership, saved, shared_chains
 from kproxy.netfilter.iptables.saved import BUILT_IN, Chains
 from kproxy.netfilter.iptables.transaction import Transaction, removal
 
@@ -119,8 +119,8 @@ class Programs:
         """Read only these chains. Raises `RestoreError` if one is missing.
 
         Another program may have given a chain a rule that only nft can read. Such a chain is left
-        out. If it is a built-in one, it is given with just the proxies' jumps that it has, and if
-        it is ours, as empty.
+        out. If it is a built-in one, or a shared one that leads to ours, it is given with just the
+        proxies' jumps that it has, and if it is ours, as empty.
         """
         if not (names := list(names)):
             return {}
@@ -136,7 +136,11 @@ class Programs:
         [name] = names
         if name in BUILT_IN:
             return {name: tuple(self._jumps_in(table, name))}
-        return {name: ()} if ownership.is_ours(name) else {}
+        if ownership.is_ours(name):
+            return {name: ()}
+        goals = kernel.nft_jump_targets(self._family, table, name)
+        jumps = tuple(f"-j {goal}" for goal in goals if goal.startswith(ownership.PREFIX))
+        return {name: jumps} if shared_chains.leads_to(name, jumps) != name else {}
 
     @contextmanager
     def save(self, table: str) -> Iterator[Iterable[str]]:
