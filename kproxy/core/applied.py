@@ -123,6 +123,8 @@ def _health_check_port(plan: ServicePlan) -> int:
 
 def _updated(known: HashTrieMap[Key, _T], values: Mapping[Key, _T | None]) -> HashTrieMap[Key, _T]:
     """The map with these values, where a false one removes its key. Unchanged, it is the same."""
+    if not known:
+        return HashTrieMap({key: value for key, value in values.items() if value}) or known
     for key in (key for key, value in values.items() if not value and key in known):
         known = known.remove(key)
     new = {key: value for key, value in values.items() if value and known.get(key) != value}
