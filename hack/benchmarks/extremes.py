@@ -111,7 +111,9 @@ def _scrapes(trial: Trial, in_use: int) -> Iterator[float]:
         started = time.perf_counter()
         text = trial.proxy.metrics().text
         seconds = time.perf_counter() - started
-        if (series := text.count("\nkproxy_service_connections_total{")) != in_use:
+        series = text.count("\nkproxy_service_connections_total{")
+        # The Services by which the start was checked have had traffic too.
+        if not in_use <= series <= in_use + CHECKED_SERVICES:
             raise RuntimeError(f"a scrape showed {series} Services, with {in_use} in use")
         yield seconds
 

@@ -59,7 +59,7 @@ def _all(results: Results) -> Iterator[Verdict | None]:
     yield _growth(results, KPROXY, (_WIDE, "wide"), (_WIDE, "update"), 3)
     for size in _LEADS:
         yield _ceiling(results, str(size), "health", 0.05)
-    yield _ceiling(results, "5000x2 with Service metrics", "scrape", 1)
+    yield _ceiling(results, "5000x2 with Service metrics", "scrape", 0.1)
     for setup in (Setup.IPTABLES_NFT, Setup.IPTABLES_LEGACY):
         peer, rivals = f"kproxy/{setup}", [f"kube-proxy/{setup}"]
         for scenario in (small, many, large):

@@ -19,8 +19,9 @@ from kproxy.netfilter.nft.objects import IP, Chain, Field, hook
 PENDING_SECONDS = 20
 _COUNTED = (Measure.CONNECTIONS, *BYTES, Measure.REFUSED, Measure.UNREACHABLE, *HANDSHAKES)
 _COUNTERS_PER_SET = 1 << 18
-# For each frontend. Timing a handshake takes four more elements.
-_TIMED_PER_SECOND = 20
+# Timing a handshake takes four more elements, so only this many are timed in a second. The first
+# limit keeps one busy frontend from using up the second.
+_TIMED_FOR_FRONTEND, _TIMED_FOR_NODE = 10, 50
 
 
 class Rules:
@@ -78,12 +79,12 @@ class Rules:
         rules = (
             *sizes(Protocol.TCP),
             "tcp flags & (syn | rst) == 0x0 accept",
-            *(rule for protocol in others for rule in sizes(protocol)),
-            *(f"ct protocol {p} {first} {self._count(Measure.CONNECTIONS)}" for p in others),
             f"tcp flags & (syn | ack) == syn {first} goto syn",
             "tcp flags & (syn | ack) == syn | ack ct status & assured == 0x0 goto syn-ack",
             # Conntrack deletes an entry whose first reply is a reset.
             "tcp flags == rst | ack ct status & (assured | dying) == dying goto refused",
+            *(rule for protocol in others for rule in sizes(protocol)),
+            *(f"ct protocol {p} {first} {self._count(Measure.CONNECTIONS)}" for p in others),
             f"{error} {icmp} code port-unreachable goto refused",
             f"{error} goto unreachable",
         )
@@ -91,10 +92,13 @@ class Rules:
 
     def _syn(self) -> Chain:
         """A connection is timed by entering sets with several timeouts. Retries are in its time."""
-        limit = f"limit rate {_TIMED_PER_SECOND}/second burst {_TIMED_PER_SECOND} packets"
+        own, shared = (
+            f"limit rate {count}/second burst {count} packets"
+            for count in (_TIMED_FOR_FRONTEND, _TIMED_FOR_NODE)
+        )
         timing = (
+            f"update @timing-limits {{ {self._frontend} timeout 1m {own} }} {shared}",
             f"{self._connection} != @pending",
-            f"update @timing-limits {{ {self._frontend} timeout 10s {limit} }}",
             self._note("timed", f"{PENDING_SECONDS}s"),
             *(
                 self._note(where.name, f"{HANDSHAKE_MILLISECONDS[each]}ms")
