@@ -4,7 +4,8 @@ Only a flow's first packet meets the rules. The rest follow its conntrack entry,
 sender keeps alive for ever, even when it leads nowhere.
 """
 
-from collections.abc import Callable, Container
+import enum
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -15,6 +16,9 @@ from kproxy.core.frontends import FrontendIndex
 from kproxy.core.net import Address, Protocol
 from kproxy.core.plan import Forward, Frontend, FrontendPlan, Pool, Verdict
 from kproxy.core.sorted_addresses import contains, difference
+
+# Each selector costs a walk of conntrack's table, so more endpoints are found by their frontend.
+_MOST_TARGETS = 4
 
 
 class Connection(NamedTuple):
@@ -46,6 +50,23 @@ class Flow(Struct, frozen=True, gc=False):
         return self.target.ip != self.destination.ip or self.target.port != self.destination.port
 
 
+class End(enum.Enum):
+    """One of a flow's addresses."""
+
+    SOURCE = enum.auto()
+    DESTINATION = enum.auto()
+    TARGET = enum.auto()
+
+
+class Selector(NamedTuple):
+    """A protocol's flows: all, or those with this address at one end. No IP or no port is any."""
+
+    protocol: Protocol
+    end: End | None = None
+    ip: bytes = b""
+    port: int = 0
+
+
 class StaleFlowFilter(Struct, frozen=True):
     """Judges flows by one family's plans. It asks about the host only when it must."""
 
@@ -74,6 +95,15 @@ class StaleFlowFilter(Struct, frozen=True):
             as_pooled = replace(flow, target=plan.frontend.endpoint_for(flow.target))
             return flow.target.port != destination.port or not self._allows(plan, as_pooled)
         return not self._allows(plan, flow)
+
+    def is_stale_from_any_source(self, flow: Flow) -> bool:
+        """Whether every UDP flow with this one's destination and target is stale."""
+        if not (flow.translated and flow.destination.protocol is Protocol.UDP):
+            return False
+        if plan := self._plan_at(flow.destination):
+            target = plan.frontend.endpoint_for(flow.target)
+            return not any(_leads_to(verdict, target) for verdict in _verdicts(plan))
+        return bool(self.gone.find(flow.destination, self.applied.node, self.local_ips))
 
     def _plan_at(self, destination: Frontend) -> FrontendPlan | None:
         served = self.applied.frontend_at(destination, self.local_ips)
@@ -126,19 +156,33 @@ class StaleFlowFilter(Struct, frozen=True):
         return any(_leads_to(plan.verdict(client), target) for client in clients)
 
 
-def change_stales_flows(before: FrontendPlan | None, after: FrontendPlan | None) -> bool:
-    """Whether this change to a frontend can leave a flow stale."""
+def maybe_stale(before: FrontendPlan | None, after: FrontendPlan | None) -> Iterator[Selector]:
+    """The flows that this change to a frontend can leave stale."""
+    plan = after or before
+    assert plan
+    front = plan.frontend
+    address = front.ip, 0 if front.is_range else front.port
+    to_it = Selector(front.protocol, End.DESTINATION, *address)
+    from_it = Selector(front.protocol, End.SOURCE, *address)
     if before is None or after is None or before.source_ranges != after.source_ranges:
-        return True
-    return any(map(_narrows, _verdicts(before), _verdicts(after)))
+        yield from (to_it, from_it) if after else (to_it,)
+        return
+    for old, new in zip(_verdicts(before), _verdicts(after), strict=True):
+        if isinstance(old, Forward) and isinstance(new, Forward):
+            left = _left(old.pool, new.pool)
+            if len(left) > _MOST_TARGETS:
+                yield to_it
+            else:
+                yield from (Selector(front.protocol, End.TARGET, e.ip, e.port) for e in left)
+        elif isinstance(new, Forward):
+            yield from (to_it, from_it)
+        elif isinstance(old, Forward):
+            yield to_it
 
 
-def _narrows(before: Verdict, after: Verdict) -> bool:
-    if not isinstance(before, Forward) or not isinstance(after, Forward):
-        return isinstance(before, Forward) or isinstance(after, Forward)
-    old, new = before.pool, after.pool
+def _left(old: Pool, new: Pool) -> list[Address]:
     left = difference(old.endpoints, new.endpoints)[0] + difference(old.draining, new.draining)[0]
-    return not all(_allows(new, endpoint) for endpoint in left)
+    return [endpoint for endpoint in left if not _allows(new, endpoint)]
 
 
 def _verdicts(plan: FrontendPlan) -> tuple[Verdict, Verdict, Verdict]:

@@ -25,6 +25,9 @@ class FrontendIndex(Generic[_T]):
     def __iter__(self) -> Iterator[Frontend]:
         return iter(self._values)
 
+    def __contains__(self, frontend: object) -> bool:
+        return frontend in self._values
+
     def get(self, frontend: Frontend) -> _T | None:
         return self._values.get(frontend)
 

@@ -1,4 +1,4 @@
-"""Rate limits for syncs, repairs and log lines. Callers pass the time in, so none needs a clock."""
+"""Rate limits. Callers pass the time in, so none needs a clock."""
 
 # How often to check for a flush. Subscribing to nftables' events would slow every large commit.
 FLUSH_POLL_SECONDS = 0.5
@@ -67,6 +67,20 @@ class RepairLimiter:
         self._delay = doubled if self._streak > self._FREE else 0
         self._due = now + self._delay
         return self._delay
+
+
+class CpuBudget:
+    """Holds a repeated job to a share of a core, and lets a few runs in a row go without a wait."""
+
+    _SAVED_SECONDS = 10.0
+
+    def __init__(self, share: float) -> None:
+        self._share, self._paid_until = share, float("-inf")
+
+    def rest(self, now: float, cost: float) -> float:
+        """How long to wait after a run that has used this much CPU time."""
+        self._paid_until = max(self._paid_until, now - self._SAVED_SECONDS) + cost / self._share
+        return max(self._paid_until - now, 0)
 
 
 class LogLimiter:

@@ -1,8 +1,8 @@
 """Reads, labels and deletes conntrack entries, in the network namespace of the calling thread.
 
-Dumps are streams, so memory does not grow with the table. The kernel filters them by protocol
-(since Linux 5.8) and by status (5.15); the same tests here serve kernels that cannot. It is never
-asked to filter by address: many kernels invert that test for IPv6.
+Dumps are streams, so memory does not grow with the table. The kernel filters them by protocol,
+address and port (since Linux 5.8) and by status (5.15). An older one gives every entry. Many
+kernels invert the test of an IPv6 address, so no such filter is used until it has been tried.
 """
 
 import errno
@@ -12,21 +12,28 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from kproxy.core.flows import Connection, Flow
+from kproxy.core.flows import Connection, End, Flow, Selector
 from kproxy.core.net import Address, Family, Protocol
 from kproxy.core.plan import TRANSLATED_LABEL, Frontend
 from kproxy.host import netlink
 from kproxy.host.netlink import attribute, nested
 
 # Names and numbers from linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_common.h.
-_CHANGE, _GET, _DELETE, _GET_STATISTICS = 0x100, 0x101, 0x102, 0x104
-_INSERT_FAILED, _DROP, _EARLY_DROP = 9, 10, 11
+_CHANGE, _GET, _DELETE, _GET_STATISTICS, _GET_TOTALS = 0x100, 0x101, 0x102, 0x104, 0x105
+_ENTRIES, _INSERT_FAILED, _DROP, _EARLY_DROP = 1, 9, 10, 11
 _TUPLE_ORIG, _TUPLE_REPLY, _STATUS, _PROTOINFO, _FILTER, _STATUS_MASK = 1, 2, 3, 4, 25, 26
 _ZONE, _LABELS, _LABELS_MASK = 18, 22, 23
 _TUPLE_IP, _TUPLE_PROTO, _PROTO_NUM, _SOURCE_PORT, _DESTINATION_PORT = 1, 2, 1, 2, 3
 # The attribute of the source address. That of the destination is the next.
 _SOURCE_IP = {Family.IPV4: 1, Family.IPV6: 3}
-_FILTER_ORIG_FLAGS, _FILTER_BY_PROTO_NUM = 1, 1 << 3
+# The flags that filter by the source's address and port. Those for the destination are the next.
+_BY_SOURCE_IP, _BY_PROTO_NUM, _BY_SOURCE_PORT = 1 << 0, 1 << 3, 1 << 4
+# Each end's tuple, and whether it is that tuple's destination.
+_PLACES = {
+    End.SOURCE: (_TUPLE_ORIG, 0),
+    End.DESTINATION: (_TUPLE_ORIG, 1),
+    End.TARGET: (_TUPLE_REPLY, 0),
+}
 _SEEN_REPLY, _SRC_NAT, _DST_NAT = 1 << 1, 1 << 4, 1 << 5
 # The state is the first of the protocol's attributes, behind three attribute headers.
 _STATE_OFFSET = 12
@@ -66,15 +73,13 @@ def statistics() -> Statistics:
     return Statistics(*(sum(int.from_bytes(each[kind]) for each in processors) for kind in kinds))
 
 
-def flows(family: Family, protocol: Protocol, *, unanswered: bool = False) -> Iterator[Flow]:
-    """The protocol's entries in every zone: all, or only those that have seen no reply."""
-    filters = nested(_TUPLE_ORIG, nested(_TUPLE_PROTO, attribute(_PROTO_NUM, bytes([protocol]))))
-    flags = struct.pack("=I", _FILTER_BY_PROTO_NUM)
-    filters += nested(_FILTER, attribute(_FILTER_ORIG_FLAGS, flags))
-    if unanswered:
-        filters += _with_status(0, mask=_SEEN_REPLY)
+def flows(family: Family, wanted: Selector, *, unanswered: bool = False) -> Iterator[Flow]:
+    """The selected entries in every zone, and perhaps others of their protocol."""
+    if family is Family.IPV6 and wanted.ip and _inverts_addresses(wanted.protocol):
+        wanted = wanted._replace(ip=b"")
+    filters = _matching(family, wanted) + _with_status(0, mask=_SEEN_REPLY) * unanswered
     for flow in _dump(family, filters):
-        if flow.destination.protocol is protocol and not (unanswered and flow.answered):
+        if flow.destination.protocol is wanted.protocol and not (unanswered and flow.answered):
             yield flow
 
 
@@ -179,6 +184,28 @@ def delete(family: Family, stale: Iterable[Flow]) -> int:
     return _submit(requests, (errno.ENOENT, errno.EBUSY))
 
 
+def delete_alike(family: Family, flow: Flow) -> int | None:
+    """Have the kernel delete every entry with this one's destination and target.
+
+    Returns by how many the table has shrunk, or None if the kernel cannot do so (before 6.12).
+    """
+    front = flow.destination
+    filters = _matching(
+        family,
+        Selector(front.protocol, End.DESTINATION, front.ip, front.port),
+        Selector(front.protocol, End.TARGET, flow.target.ip, flow.target.port),
+    )
+    # A kernel that misreads the filter would delete other entries, so a dump tries it first.
+    found = next(_dump(family, filters), None)
+    if not found or (found.destination, found.target) != (front, flow.target):
+        return None
+    # To a kernel that does not know this filter, it is one entry's tuple with parts missing.
+    request = netlink.message(_DELETE, 0, netlink.NFPROTO[family], filters)
+    before = _size()
+    succeeded = _submit(iter([request]), (errno.EINVAL, errno.EOPNOTSUPP))
+    return max(before - _size(), 0) if succeeded else None
+
+
 def parse(family: Family, entries: Iterable[bytes]) -> Iterator[Flow]:
     """Read the entries of TCP, UDP and SCTP flows, taking only the few fields that matter."""
     header, original, reply = _ATTRIBUTE.unpack_from, _ORIGINAL[family], _REPLY[family]
@@ -229,6 +256,33 @@ def _tuple(connection: Connection) -> bytes:
         attribute(_DESTINATION_PORT, destination.port.to_bytes(2)),
     )
     return nested(_TUPLE_ORIG, nested(_TUPLE_IP, *addresses), nested(_TUPLE_PROTO, *ports))
+
+
+def _matching(family: Family, *selectors: Selector) -> bytes:
+    """The filter for what all these select. No two are about the same tuple."""
+    tuples, all_flags = [], []
+    for protocol, end, ip, port in selectors:
+        kind, side = _PLACES[end or End.DESTINATION]
+        address = nested(_TUPLE_IP, attribute(_SOURCE_IP[family] + side, ip)) * bool(ip)
+        number = attribute(_SOURCE_PORT + side, port.to_bytes(2)) * bool(port)
+        ports = nested(_TUPLE_PROTO, attribute(_PROTO_NUM, bytes([protocol])), number)
+        flags = (_BY_SOURCE_IP * bool(ip) | _BY_SOURCE_PORT * bool(port)) << side | _BY_PROTO_NUM
+        tuples.append(nested(kind, address, ports))
+        # A tuple's flags have the same attribute number as the tuple.
+        all_flags.append(attribute(kind, struct.pack("=I", flags)))
+    return b"".join((*tuples, nested(_FILTER, *all_flags)))
+
+
+def _inverts_addresses(protocol: Protocol) -> bool:
+    """Whether the kernel finds flows from ff00::, an address that can have none."""
+    impossible = Selector(protocol, End.SOURCE, b"\xff" + bytes(15))
+    return any(_dump(Family.IPV6, _matching(Family.IPV6, impossible)))
+
+
+def _size() -> int:
+    with netlink.Socket() as socket:
+        [totals] = socket.query(netlink.message(_GET_TOTALS, netlink.ACK, 0))
+    return int.from_bytes(netlink.attributes(totals)[_ENTRIES])
 
 
 def _bits(labels: Iterable[int]) -> bytes:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from kproxy.core.applied import Applied, Synced
 from kproxy.core.least_connections import CatchUp, Turns, counted_pools, turns_to_level
 from kproxy.core.net import Address, Family
+from kproxy.core.pacing import CpuBudget
 from kproxy.core.plan import Algorithm, Frontend, Pool
 from kproxy.host.addresses import LazyLocalIps
 from kproxy.netfilter import conntrack
@@ -21,8 +22,6 @@ log = logging.getLogger(__name__)
 PERIOD_SECONDS = 1.0
 # The largest share of a core for the periodic counts, and for those and the counts after changes.
 _TIMER_SHARE, _WHOLE_SHARE = 0.05, 0.1
-# Unused CPU time is saved up for this long, so that a few changes in a row need not wait.
-_SAVED_SECONDS = 10.0
 _RETRY_SECONDS = 30.0
 
 
@@ -65,7 +64,7 @@ class ConnectionCounter:
             self._changed.set()
 
     async def run(self) -> None:
-        cost = paid_until = 0.0
+        cost, budget = 0.0, CpuBudget(_WHOLE_SHARE)
         try:
             while True:
                 in_use = self._applied and self._applied.least_connections
@@ -80,9 +79,7 @@ class ConnectionCounter:
                     log.warning(text, self._family, error, _RETRY_SECONDS)
                     self._turns.clear()
                     await asyncio.sleep(_RETRY_SECONDS)
-                now = time.monotonic()
-                paid_until = max(paid_until, now - _SAVED_SECONDS) + cost / _WHOLE_SHARE
-                await asyncio.sleep(paid_until - now)
+                await asyncio.sleep(budget.rest(time.monotonic(), cost))
         finally:
             self._stopped = True
 

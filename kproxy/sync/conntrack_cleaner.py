@@ -1,5 +1,8 @@
 """Deletes the conntrack entries that syncs have made stale, off the sync path.
 
+A UDP client waits for that, so the flows that a change concerns are looked for at once, by a filter
+in the kernel. Whatever takes long goes in a second queue, where it holds up no other Service.
+
 A process that is killed leaves no work undone for long: the next one's first pass judges every
 entry, and knows the flows of a Service that has gone by the conntrack label that our rules set.
 """
@@ -10,13 +13,15 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
 
 from kproxy.core.applied import Applied, Synced, by_frontend
-from kproxy.core.flows import Flow, StaleFlowFilter, change_stales_flows
+from kproxy.core.flows import Flow, Selector, StaleFlowFilter, maybe_stale
 from kproxy.core.frontends import FrontendIndex
-from kproxy.core.net import Family, Protocol
+from kproxy.core.net import Address, Family, Protocol
+from kproxy.core.pacing import CpuBudget
 from kproxy.core.plan import Frontend
 from kproxy.host import udp_sockets
 from kproxy.host.addresses import LazyLocalIps
@@ -26,15 +31,49 @@ log = logging.getLogger(__name__)
 
 # Entries read between deletes: this bounds memory, and the age of what a delete acts on.
 _BATCH = 1024
-# Under churn, passes take a fifth of the time at most, unless they are very long.
-_REST_FACTOR = 4
-_MIN_REST_SECONDS, _MAX_REST_SECONDS = 0.2, 5.0
-_MAX_RETRY_SECONDS = 30.0
+# A pass of the quick queue has this many selectors at most, and this many batches of each.
+_QUICK_SELECTORS, _QUICK_BATCHES = 16, 4
+# With this many alike in one batch, it pays to have the kernel walk its table for the rest.
+_MANY_ALIKE = _BATCH // 8
+_MAX_REST_SECONDS, _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 5.0, 0.4, 30.0
 _LAST_PASS_SECONDS = 2.0
 
 
+@dataclass
+class _Work:
+    """What a pass has to look at."""
+
+    selectors: set[Selector] = field(default_factory=set)
+    changed: set[Frontend] = field(default_factory=set)
+    all_changed: bool = False
+    gone: set[Frontend] = field(default_factory=set)
+
+
+class _Queue:
+    """Work that is done one pass at a time, within a share of a core."""
+
+    def __init__(self, share: float, min_rest: float, max_batches: int | None = None) -> None:
+        self.budget, self.min_rest, self.max_batches = CpuBudget(share), min_rest, max_batches
+        self.work, self.wanted = _Work(), asyncio.Event()
+        # When the running pass began its current batch.
+        self.busy_since: float | None = None
+
+    def add(self, more: _Work) -> None:
+        if more.selectors:
+            self.work.selectors |= more.selectors
+            self.work.changed |= more.changed
+            self.work.all_changed |= more.all_changed
+            self.work.gone |= more.gone
+            self.wanted.set()
+
+    def take(self) -> _Work:
+        self.wanted.clear()
+        work, self.work = self.work, _Work()
+        return work
+
+
 class ConntrackCleaner:
-    """Cleans one IP family. Call it on the event loop; its passes run in a worker thread."""
+    """Cleans one IP family. Call it on the event loop; its passes run in worker threads."""
 
     def __init__(self, family: Family, observe: Callable[[float, int], None]) -> None:
         """`observe` is given each pass's seconds and the number of entries that it deleted."""
@@ -45,18 +84,14 @@ class ConntrackCleaner:
         self._sync_ended = threading.Event()
         self._sync_ended.set()
         self._stopped = False
-        # What the next pass has to look at.
-        self._protocols: set[Protocol] = set()
-        self._changed: set[Frontend] = set()
-        self._gone: set[Frontend] = set()
-        self._wanted = asyncio.Event()
-        # When the running pass began its current batch.
-        self._busy_since: float | None = None
+        self._quick = _Queue(share=0.1, min_rest=0.02, max_batches=_QUICK_BATCHES)
+        # Its passes read all the entries of a protocol.
+        self._slow = _Queue(share=0.15, min_rest=0.2)
 
     def busy_seconds(self) -> float:
         """How long the current batch has taken so far. A whole pass may rightly take long."""
-        since = self._busy_since
-        return 0 if since is None else time.monotonic() - since
+        now = time.monotonic()
+        return now - min(queue.busy_since or now for queue in (self._quick, self._slow))
 
     @contextmanager
     def syncing(self) -> Iterator[None]:
@@ -71,104 +106,131 @@ class ConntrackCleaner:
             ended.set()
 
     def synced(self, synced: Synced) -> None:
-        before, applied = self._applied or Applied(synced.applied.node), synced.applied
-        self._applied = applied
-        for frontend, (_, _, plan) in by_frontend(a for _, a in synced.changes if a).items():
-            self._changed.add(frontend)
-            if frontend.protocol not in self._protocols:
-                old = before.frontends.get(frontend)
-                if change_stales_flows(old.plan if old else None, plan):
-                    self._protocols.add(frontend.protocol)
-        for frontend in synced.gone.union(by_frontend(b for b, _ in synced.changes if b)):
-            if not applied.frontends.get(frontend):
-                self._gone.add(frontend)
-                self._protocols.add(frontend.protocol)
+        self._applied = synced.applied
+        old = by_frontend(before for before, _ in synced.changes if before)
+        gone = {each for each in (*synced.gone, *old) if each not in synced.applied.frontends}
         # A change to the node comes with a full sync too.
         if synced.full:
-            self.recheck_all()
-        elif self._protocols:
-            self._wanted.set()
+            self._slow.add(_Work(set(map(Selector, Protocol)), all_changed=True, gone=gone))
+            return
+        new = by_frontend(after for _, after in synced.changes if after)
+        udp, others = _Work(changed=set(new), gone=gone), _Work(gone=gone)
+        for frontend in (*new, *(gone & old.keys())):
+            if Selector(frontend.protocol) not in others.selectors:
+                plans = (side[frontend].plan if frontend in side else None for side in (old, new))
+                if frontend.protocol is Protocol.UDP:
+                    udp.selectors.update(maybe_stale(*plans))
+                elif any(maybe_stale(*plans)):
+                    others.selectors.add(Selector(frontend.protocol))
+        self._slow.add(others)
+        if len(udp.selectors | self._quick.work.selectors) > _QUICK_SELECTORS:
+            self._defer(udp)
+        else:
+            self._quick.add(udp)
 
     def recheck_all(self) -> None:
         """Ask for a pass though no plan changed, as when flows began while the rules were gone."""
         if self._applied:
-            self._protocols.update(Protocol)
-            self._changed.update(self._applied.frontends)
-            self._wanted.set()
+            self._slow.add(_Work(set(map(Selector, Protocol)), all_changed=True))
 
     async def run(self) -> None:
-        retry = _MIN_REST_SECONDS
         try:
-            while True:
-                await self._wanted.wait()
-                try:
-                    seconds = await self._pass()
-                except OSError as error:
-                    rest = retry = min(2 * retry, _MAX_RETRY_SECONDS)
-                    text = "cannot clean up %s conntrack entries: %s; retrying in %g s"
-                    log.warning(text, self._family, error, rest)
-                else:
-                    retry = _MIN_REST_SECONDS
-                    rest = min(max(_REST_FACTOR * seconds, _MIN_REST_SECONDS), _MAX_REST_SECONDS)
-                await asyncio.sleep(rest)
+            async with asyncio.TaskGroup() as tasks:
+                for queue in (self._quick, self._slow):
+                    tasks.create_task(self._serve(queue))
         except asyncio.CancelledError:
             # The next process could not recognise a deleted Service's flows if they have no label.
-            if self._gone:
-                with suppress(OSError):
-                    await asyncio.wait_for(self._pass(), _LAST_PASS_SECONDS)
+            with suppress(OSError):
+                async with asyncio.timeout(_LAST_PASS_SECONDS):
+                    for queue in (self._quick, self._slow):
+                        if queue.work.gone:
+                            await self._pass(queue)
             raise
         finally:
             self._stopped = True
 
-    async def _pass(self) -> float:
-        self._wanted.clear()
-        protocols, self._protocols = self._protocols, set()
-        changed, self._changed = self._changed, set()
-        gone, self._gone = self._gone, set()
-        start = self._busy_since = time.monotonic()
+    def _defer(self, work: _Work) -> None:
+        self._slow.add(_Work({Selector(Protocol.UDP)}, work.changed, gone=work.gone))
+
+    async def _serve(self, queue: _Queue) -> None:
+        retry = _FIRST_RETRY_SECONDS
+        while True:
+            await queue.wanted.wait()
+            try:
+                cost = await self._pass(queue)
+            except OSError as error:
+                rest, retry = retry, min(2 * retry, _MAX_RETRY_SECONDS)
+                text = "cannot clean up %s conntrack entries: %s; retrying in %g s"
+                log.warning(text, self._family, error, rest)
+            else:
+                retry = _FIRST_RETRY_SECONDS
+                # A pass that is very long must not stop all others for several times as long.
+                rest = min(queue.budget.rest(time.monotonic(), cost), _MAX_REST_SECONDS)
+            await asyncio.sleep(max(rest, queue.min_rest))
+
+    async def _pass(self, queue: _Queue) -> float:
+        """Do the queue's work; return the CPU time that it took."""
+        work = queue.take()
+        start = queue.busy_since = time.monotonic()
         try:
-            deleted = await asyncio.to_thread(self._clean, protocols, changed, gone)
+            deleted, is_whole, cost = await asyncio.to_thread(self._clean, queue, work)
         except (OSError, asyncio.CancelledError):
-            self._protocols |= protocols
-            self._changed |= changed
-            self._gone |= gone
-            self._wanted.set()
+            queue.add(work)
             raise
         finally:
-            self._busy_since = None
-        seconds = time.monotonic() - start
-        self._observe(seconds, deleted)
+            queue.busy_since = None
+        if not is_whole:
+            self._defer(work)
+        self._observe(time.monotonic() - start, deleted)
         log.debug("deleted %d stale %s conntrack entries", deleted, self._family)
-        return seconds
+        return cost
 
-    def _clean(self, protocols: set[Protocol], changed: set[Frontend], gone: set[Frontend]) -> int:
+    def _clean(self, queue: _Queue, work: _Work) -> tuple[int, bool, float]:
+        """Returns how many entries were deleted, whether all were read, and the CPU time."""
+        started, deleted, is_whole = time.thread_time(), 0, True
         local_ips, bound_ports = LazyLocalIps(self._family), cache(udp_sockets.bound_ports)
-        removed = FrontendIndex[bool]().changed(dict.fromkeys(gone, True))
+        gone = FrontendIndex[bool]().changed(dict.fromkeys(work.gone, True))
 
-        def stale_among(flows: Iterable[Flow]) -> list[Flow]:
-            assert self._applied
-            plans = StaleFlowFilter(
-                self._applied, changed, removed, local_ips, conntrack.is_labelled, bound_ports
-            )
-            return list(filter(plans.is_stale, flows))
+        def latest_plans() -> StaleFlowFilter:
+            applied = self._applied
+            assert applied
+            changed = applied.frontends if work.all_changed else work.changed
+            labelled = conntrack.is_labelled
+            return StaleFlowFilter(applied, changed, gone, local_ips, labelled, bound_ports)
 
-        deleted = 0
         # UDP goes first, because a client that cannot connect gives up by itself in the end.
-        for protocol in sorted(protocols, key=lambda each: (each is not Protocol.UDP, each)):
-            flows = conntrack.flows(self._family, protocol, unanswered=protocol is not Protocol.UDP)
+        for wanted in sorted(work.selectors, key=lambda each: _rank(each.protocol)):
+            unanswered = wanted.protocol is not Protocol.UDP
+            flows = conntrack.flows(self._family, wanted, unanswered=unanswered)
             # The loop takes the first flow of each batch, and `islice` takes the rest of it.
-            for first in flows:
-                if self._stopped:
-                    return deleted
-                applied, self._busy_since = self._applied, time.monotonic()
-                stale = stale_among([first]) + stale_among(islice(flows, _BATCH - 1))
-                if stale and self._overtaken(applied):
-                    stale = stale_among(self._current(stale))
-                if stale:
-                    deleted += conntrack.delete(self._family, stale)
-        return deleted
+            for batches, first in enumerate(flows):
+                if self._stopped or batches == queue.max_batches:
+                    is_whole = False
+                    break
+                plans, queue.busy_since = latest_plans(), time.monotonic()
+                stale = list(filter(plans.is_stale, (first, *islice(flows, _BATCH - 1))))
+                if stale and self._overtaken(plans.applied):
+                    plans = latest_plans()
+                    stale = list(filter(plans.is_stale, self._current(stale)))
+                deleted += self._delete(stale, plans)
+        return deleted, is_whole, time.thread_time() - started
 
-    def _overtaken(self, applied: Applied | None) -> bool:
+    def _delete(self, stale: list[Flow], plans: StaleFlowFilter) -> int:
+        alike: dict[tuple[Frontend, Address], list[Flow]] = {}
+        for flow in stale:
+            alike.setdefault((flow.destination, flow.target), []).append(flow)
+        deleted, rest = 0, []
+        for flows in alike.values():
+            count = None
+            if len(flows) >= _MANY_ALIKE and plans.is_stale_from_any_source(flows[0]):
+                count = conntrack.delete_alike(self._family, flows[0])
+            if count is None:
+                rest += flows
+            else:
+                deleted += max(count, len(flows))
+        return deleted + conntrack.delete(self._family, rest) if rest else deleted
+
+    def _overtaken(self, applied: Applied) -> bool:
         """Wait until the plans are as new as every flow read so far; say if a sync came between."""
         ended = self._sync_ended
         waited = not ended.is_set()
@@ -182,3 +244,7 @@ class ConntrackCleaner:
                 yield flow
             elif current := conntrack.reread(self._family, flow):
                 yield current
+
+
+def _rank(protocol: Protocol) -> tuple[bool, Protocol]:
+    return protocol is not Protocol.UDP, protocol

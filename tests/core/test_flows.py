@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 from msgspec.structs import replace
 
-from kproxy.core.flows import Flow, StaleFlowFilter, change_stales_flows
+from kproxy.core.flows import End, Flow, Selector, StaleFlowFilter, maybe_stale
 from kproxy.core.frontends import FrontendIndex
 from kproxy.core.net import Address, Cidr, Protocol, parse_ip
 from kproxy.core.plan import PodInterface, Refusal
@@ -170,25 +170,37 @@ def test_local_addresses_are_not_needed_where_clients_agree():
     assert not stale(AT_NODE, B, plan, source=OUTSIDE, local_ips=Unreadable())
 
 
+TO_DNS, FROM_DNS = (
+    Selector(DNS.protocol, end, DNS.ip, 53) for end in (End.DESTINATION, End.SOURCE)
+)
+TO_B = Selector(DNS.protocol, End.TARGET, B.ip, B.port)
+
+
 @pytest.mark.parametrize(
-    ("after", "stales"),
+    ("after", "selectors"),
     [
-        (routed(DNS, to(A, B)), False),
-        (routed(DNS, to(A, B, C)), False),
-        (routed(DNS, to(A, draining=(B,))), False),
-        (routed(DNS, to(A, C)), True),
-        (routed(DNS, to(A, B), outside=Refusal.NO_LOCAL_ENDPOINT), True),
-        (routed(DNS, to(A, B), source_ranges=(Cidr.parse("10.0.0.0/8"),)), True),
-        (None, True),
+        (routed(DNS, to(A, B)), set()),
+        (routed(DNS, to(A, B, C)), set()),
+        (routed(DNS, to(A, draining=(B,))), set()),
+        (routed(DNS, to(A, C)), {TO_B}),
+        (routed(DNS, to(A, B), outside=Refusal.NO_LOCAL_ENDPOINT), {TO_DNS}),
+        (routed(DNS, to(A, B), source_ranges=(Cidr.parse("10.0.0.0/8"),)), {TO_DNS, FROM_DNS}),
+        (None, {TO_DNS}),
     ],
 )
-def test_only_a_narrowing_change_leaves_stale_flows(after, stales):
-    assert change_stales_flows(routed(DNS, to(A, B)), after) == stales
+def test_only_a_narrowing_change_leaves_stale_flows(after, selectors):
+    assert set(maybe_stale(routed(DNS, to(A, B)), after)) == selectors
 
 
 def test_a_draining_endpoint_that_goes_leaves_stale_flows():
-    assert change_stales_flows(routed(DNS, to(A, draining=(B,))), routed(DNS, to(A)))
+    assert set(maybe_stale(routed(DNS, to(A, draining=(B,))), routed(DNS, to(A)))) == {TO_B}
 
 
-def test_new_frontend_may_find_untranslated_flows():
-    assert change_stales_flows(None, routed(DNS, to(A)))
+def test_many_endpoints_that_go_are_found_by_their_frontend():
+    many = to(*(endpoint(f"10.244.2.{n}") for n in range(5)))
+    assert set(maybe_stale(routed(DNS, many), routed(DNS, to(A)))) == {TO_DNS}
+
+
+@pytest.mark.parametrize("before", [None, routed(DNS, Refusal.NO_ENDPOINTS)])
+def test_a_frontend_that_begins_to_serve_may_find_untranslated_flows(before):
+    assert set(maybe_stale(before, routed(DNS, to(A)))) == {TO_DNS, FROM_DNS}

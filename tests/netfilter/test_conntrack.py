@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from kproxy.core.flows import End, Selector
 from kproxy.core.net import Family, Protocol, parse_ip
 from kproxy.core.plan import TRANSLATED_LABEL
 from kproxy.netfilter import conntrack
@@ -41,10 +42,38 @@ def ports(flows):
 
 
 @both_families
+def test_a_selector_misses_no_flow_on_any_kernel(node, ip_family, vip, here):
+    send(node, vip, 53, 54)
+    send(node, here, 55)
+    expected = {
+        Selector(UDP, End.DESTINATION, parse_ip(vip)): {53, 54},
+        Selector(UDP, End.DESTINATION, parse_ip(vip), 54): {54},
+        Selector(UDP, End.TARGET, parse_ip(here), 5353): {53},
+        Selector(UDP, End.DESTINATION, port=55): {55},
+    }
+    for wanted, numbers in expected.items():
+        found = set(ports(conntrack.flows(ip_family, wanted)))
+        # A kernel that inverts IPv6 addresses is asked only for the port.
+        assert found == numbers if ip_family is V4 or wanted.port else found >= numbers
+
+
+@both_families
+def test_a_delete_by_filter_takes_all_alike_or_nothing(node, ip_family, vip, here):
+    for _ in range(3):
+        send(node, vip, 53)
+    send(node, vip, 54)
+    send(node, here, 53, 5353)
+    flow = next(each for each in conntrack.all_flows(ip_family) if each.translated)
+    deleted = conntrack.delete_alike(ip_family, flow)
+    left = ports(conntrack.all_flows(ip_family))
+    assert (deleted, left) in [(3, [53, 54, 5353]), (None, [53] * 4 + [54, 5353])]
+
+
+@both_families
 def test_dump_reads_one_familys_flows(node, ip_family, vip, here):
     send(node, "10.96.0.10", 53)
     send(node, "fd00:96::10", 53)
-    (flow,) = conntrack.flows(ip_family, UDP)
+    (flow,) = conntrack.flows(ip_family, Selector(UDP))
     assert (flow.destination, flow.target) == (frontend(vip), endpoint(here))
     assert (flow.source, flow.answered, flow.translated) == (parse_ip(here), False, True)
 
@@ -53,7 +82,7 @@ def test_only_our_bit_in_the_default_zone_is_our_label(node):
     for port, bit in ((5, TRANSLATED_LABEL), (6, TRANSLATED_LABEL - 1), (7, TRANSLATED_LABEL)):
         node.run("nft", f"insert rule inet test nat udp dport {port} ct label set {bit}")
     send(node, "10.96.0.10", 4, 5, 6, 7)
-    assert ports(filter(conntrack.is_labelled, conntrack.flows(V4, UDP))) == [5]
+    assert ports(filter(conntrack.is_labelled, conntrack.flows(V4, Selector(UDP)))) == [5]
 
 
 @pytest.mark.parametrize("kernel_filters", [True, False])
@@ -74,9 +103,9 @@ def test_dump_is_filtered_by_protocol_and_reply(node, monkeypatch, kernel_filter
         socket.create_server(("192.0.2.1", 80)),
         socket.create_connection(("192.0.2.1", 80)),
     ):
-        assert ports(conntrack.flows(V4, TCP)) == [80]
-        assert ports(conntrack.flows(V4, UDP)) == [53, 54]
-        assert ports(conntrack.flows(V4, UDP, unanswered=True)) == [54]
+        assert ports(conntrack.flows(V4, Selector(TCP))) == [80]
+        assert ports(conntrack.flows(V4, Selector(UDP))) == [53, 54]
+        assert ports(conntrack.flows(V4, Selector(UDP), unanswered=True)) == [54]
         release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
         # Older kernels filter by protocol alone, unless their distribution has added the rest.
         filtered = {1} if release >= (5, 15) else {1, 2}
@@ -87,21 +116,23 @@ def test_dump_is_filtered_by_protocol_and_reply(node, monkeypatch, kernel_filter
 def test_delete_takes_only_the_named_flows_in_any_zone(node, ip_family, vip, here):
     send(node, vip, 6, 7, 8, 9, 53)
     assert "zone=7" in node.run("conntrack", "-L", "-f", ip_family.lower())
-    doomed = [flow for flow in conntrack.flows(ip_family, UDP) if flow.destination.port != 6]
+    doomed = [
+        flow for flow in conntrack.flows(ip_family, Selector(UDP)) if flow.destination.port != 6
+    ]
     assert conntrack.delete(ip_family, doomed) == 4
-    assert ports(conntrack.flows(ip_family, UDP)) == [6]
+    assert ports(conntrack.flows(ip_family, Selector(UDP))) == [6]
 
 
 def test_deleting_during_a_dump_misses_nothing_and_repeating_it_is_harmless(node):
     send(node, "10.96.0.10", *range(1000, 3000))
-    flows = list(conntrack.flows(V4, UDP))
-    assert conntrack.delete(V4, conntrack.flows(V4, UDP)) == 2000
+    flows = list(conntrack.flows(V4, Selector(UDP)))
+    assert conntrack.delete(V4, conntrack.flows(V4, Selector(UDP))) == 2000
     assert conntrack.delete(V4, flows) == 0
 
 
 def test_delete_spares_an_entry_with_another_id(node):
     send(node, "10.96.0.10", 53)
-    (flow,) = conntrack.flows(V4, UDP)
+    (flow,) = conntrack.flows(V4, Selector(UDP))
     entry_id = conntrack.netlink.attributes(flow.handle)[12]
     older = replace(flow, handle=flow.handle.replace(entry_id, bytes(b ^ 1 for b in entry_id)))
     assert conntrack.delete(V4, [older]) == 0
@@ -112,10 +143,10 @@ def test_delete_spares_an_entry_with_another_id(node):
 
 def test_flow_without_a_handle_cannot_flush_the_table(node):
     send(node, "10.96.0.10", 53)
-    (flow,) = conntrack.flows(V4, UDP)
+    (flow,) = conntrack.flows(V4, Selector(UDP))
     with pytest.raises(ValueError, match="not read from the kernel"):
         conntrack.delete(V4, [replace(flow, handle=b"")])
-    assert ports(conntrack.flows(V4, UDP)) == [53]
+    assert ports(conntrack.flows(V4, Selector(UDP))) == [53]
 
 
 def test_active_flows_are_translated_and_not_closed(node):
@@ -129,7 +160,7 @@ def test_active_flows_are_translated_and_not_closed(node):
 
 def test_damaged_entries_are_read_or_refused_as_malformed(node):
     send(node, "10.96.0.10", 53)
-    (flow,) = conntrack.flows(V4, UDP)
+    (flow,) = conntrack.flows(V4, Selector(UDP))
     places, outcomes = st.integers(0, len(flow.handle) - 1), set()
 
     @settings(derandomize=True, database=None, deadline=None, max_examples=300)

@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from hack.testbed.wait import until
-from kproxy.core.net import Family, Protocol
+from kproxy.core.flows import End, Selector
+from kproxy.core.net import Cidr, Family, Protocol
 from kproxy.core.plan import TRANSLATED_LABEL
 from kproxy.netfilter import conntrack
 from kproxy.sync.conntrack_cleaner import ConntrackCleaner
@@ -24,7 +25,9 @@ def plan(*endpoints, front=DNS, name="dns"):
 
 
 def tracked(protocol=Protocol.UDP):
-    return sorted(str(flow.destination) for flow in conntrack.flows(Family.IPV4, protocol))
+    return sorted(
+        str(flow.destination) for flow in conntrack.flows(Family.IPV4, Selector(protocol))
+    )
 
 
 @pytest.fixture
@@ -57,7 +60,7 @@ def test_start_keeps_valid_flows_and_deletes_those_stranded_meanwhile(node):
             send(node, f"10.96.0.{last}", 53)
         moved = plan(B, front=frontend("10.96.0.11"), name="moved")
         async with running() as (_, sync, next_pass):
-            sync((None, plan(A)), (None, moved), gone=[frontend("10.96.0.12")])
+            sync((None, plan(A)), (None, moved), gone=[frontend("10.96.0.12")], full=True)
             assert await next_pass() == 2
             assert tracked() == ["10.96.0.10:53/udp", "10.96.0.13:53/udp"]
             sync((plan(A), None))
@@ -73,7 +76,7 @@ def test_start_deletes_the_labelled_flows_of_frontends_that_it_never_knew(node):
         send(node, "10.96.0.10", 53)
         send(node, "10.96.0.11", 53)
         async with running() as (_, sync, next_pass):
-            sync((None, plan(A)))
+            sync((None, plan(A)), full=True)
             assert await next_pass() == 1
         assert tracked() == ["10.96.0.10:53/udp", "10.96.0.12:53/udp"]
 
@@ -115,22 +118,117 @@ def test_frontend_that_changes_hands_keeps_its_valid_flows(node):
     asyncio.run(scenario())
 
 
-def test_passes_are_coalesced_and_dump_only_what_a_change_can_have_stranded(monkeypatch):
-    dumps = []
-    monkeypatch.setattr(conntrack, "flows", lambda _, protocol, **__: dumps.append(protocol) or ())
+@pytest.fixture
+def dumps(monkeypatch):
+    """The selector of each dump, with the number of entries that were read from it."""
+    counts, flows = [], conntrack.flows
 
+    def spy(family, wanted, **more):
+        counts.append(count := [wanted, 0])
+        for flow in flows(family, wanted, **more):
+            count[1] += 1
+            yield flow
+
+    monkeypatch.setattr(conntrack, "flows", spy)
+    return counts
+
+
+def crowd(ip, count):
+    for number in range(count):
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as client:
+            client.bind(("", 10_000 + number))
+            client.sendto(b"?", (ip, 53))
+
+
+def test_passes_dump_only_what_a_change_can_have_stranded(node, dumps):
     async def scenario():
         async with running() as (cleaner, sync, next_pass):
-            sync((None, plan(B)))
             sync((plan(B), plan(A)))
             await next_pass()
             sync((plan(A), plan(A, B)))
             sync((None, plan(A, front=WEB, name="web")))
             await next_pass()
-            assert dumps == [Protocol.UDP, Protocol.TCP]
+            assert [wanted for wanted, _ in dumps] == [
+                Selector(Protocol.UDP, End.TARGET, B.ip, B.port),
+                Selector(Protocol.TCP),
+            ]
             cleaner.recheck_all()
             await next_pass()
-            assert dumps[2:] == [Protocol.UDP, Protocol.TCP, Protocol.SCTP]
+            assert [wanted.protocol.name for wanted, _ in dumps[2:]] == ["UDP", "TCP", "SCTP"]
+
+    asyncio.run(scenario())
+
+
+def test_a_long_pass_holds_up_no_other_service(node, monkeypatch):
+    flows, go_on = conntrack.flows, threading.Event()
+
+    def slow_if_whole(family, wanted, **more):
+        assert wanted.end or go_on.wait(30)
+        return flows(family, wanted, **more)
+
+    async def scenario():
+        send(node, "10.96.0.10", 53)
+        async with running() as (_, sync, next_pass):
+            sync((None, plan(A)), full=True)
+            sync((plan(A), plan(B)))
+            assert await next_pass() == 1
+            go_on.set()
+            assert await next_pass() == 0
+
+    monkeypatch.setattr(conntrack, "flows", slow_if_whole)
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("by_filter", [True, False])
+def test_a_crowd_leaves_its_endpoint_and_another_services_flows_stay(
+    node, dumps, by_filter, monkeypatch
+):
+    other = plan(A, front=frontend("10.96.0.11"), name="other")
+    if not by_filter:
+        monkeypatch.setattr(conntrack, "delete_alike", lambda *_: None)
+
+    async def scenario():
+        crowd("10.96.0.10", 6000)
+        send(node, "10.96.0.11", 53)
+        async with running() as (_, sync, next_pass):
+            sync((other, other), (plan(A), plan(B)))
+            deleted = await next_pass()
+            if by_filter:
+                assert sum(count for _, count in dumps) < 2000
+            else:
+                deleted += await next_pass()
+                assert dumps[-1][0] == Selector(Protocol.UDP)
+            assert deleted == 6000
+        assert tracked() == ["10.96.0.11:53/udp"]
+
+    asyncio.run(scenario())
+
+
+def test_a_crowd_that_some_clients_may_keep_is_judged_one_by_one(node):
+    guarded = service(port(routed(DNS, to(A), source_ranges=(Cidr.parse("10.7.0.0/16"),))))
+
+    async def scenario():
+        crowd("10.96.0.10", 500)
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as allowed:
+            allowed.bind(("10.7.0.1", 0))
+            allowed.sendto(b"?", ("10.96.0.10", 53))
+        async with running() as (_, sync, next_pass):
+            sync((plan(A), guarded))
+            assert await next_pass() == 500
+        assert tracked() == ["10.96.0.10:53/udp"]
+
+    asyncio.run(scenario())
+
+
+def test_a_change_of_many_services_costs_one_dump(node, dumps):
+    fronts = [frontend(f"10.96.0.{last}") for last in range(10, 30)]
+
+    async def scenario():
+        send(node, "10.96.0.29", 53)
+        async with running() as (_, sync, next_pass):
+            sync(*((None, plan(B, front=each, name=str(each))) for each in fronts))
+            assert await next_pass() == 1
+        assert dumps[0][0] == Selector(Protocol.UDP)
 
     asyncio.run(scenario())
 
@@ -143,7 +241,7 @@ def test_failed_pass_is_retried_and_remembers_what_was_gone(node, monkeypatch, c
     async def scenario():
         send(node, "10.96.0.10", 53)
         async with running() as (_, sync, next_pass):
-            sync(gone=[DNS])
+            sync(gone=[DNS], full=True)
             assert await next_pass() == 1
 
     monkeypatch.setattr(conntrack, "delete", fail_once)
