@@ -26,6 +26,8 @@ clusterCIDR: ""
 # or 0.0.0.0:10249 with podMonitor.enabled.
 metricsBindAddress: ""
 healthzPort: 10256
+# Send long Service connections through a flowtable, past every firewall rule: see docs/fast-path.md.
+fastPath: false
 # The section `conntrack` of the config file. Unless maxPerCore is given, the table is sized on
 # real machines, and left alone on nodes that are containers.
 conntrack:

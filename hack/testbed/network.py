@@ -156,6 +156,38 @@ class Network:
         node.ip(*(f"route add {address} dev {interface}" for address in pod.addresses.values()))
         return pod
 
+    def add_bridged_pods(self, node: Node, *names: str) -> None:
+        """Add pods on the bridge cni0, which has the last quarter of the node's pod CIDRs."""
+        routers, lengths = nth(node.pod_cidrs, 193), {IPV4: 26, IPV6: 122}
+        node.ip(
+            "link add cni0 up address 02:00:00:00:01:01 type bridge mcast_snooping 0",
+            *(f"address add {routers[f]}/{lengths[f]} dev cni0" for f in Family),
+        )
+        for index, name in enumerate(names, start=200):
+            pod = self._adopt(Host(name, nth(node.pod_cidrs, index), node.name))
+            node.ip(
+                f"link add veth-{name} up master cni0 type veth peer name eth0 netns {pod.path}"
+            )
+            pod.ip(
+                "link set eth0 up",
+                *(f"address add {pod.addresses[f]}/{lengths[f]} dev eth0" for f in Family),
+                *(f"route add default via {router}" for router in routers.values()),
+            )
+
+    def use_vxlan(self) -> None:
+        """Carry the pods' traffic between the nodes in a tunnel, whose MTU is 1450."""
+        for node, peer in (self.nodes, reversed(self.nodes)):
+            ends = f"local {node.addresses[IPV4]} remote {peer.addresses[IPV4]}"
+            own, theirs = nth(node.pod_cidrs, 2), nth(peer.pod_cidrs, 2)
+            node.ip(
+                f"link add vxlan0 up type vxlan id 1 dstport 4789 dev eth0 {ends}",
+                *(f"address add {address} dev vxlan0" for address in own.values()),
+                *(
+                    f"route replace {peer.pod_cidrs[f]} via {theirs[f]} dev vxlan0 onlink"
+                    for f in Family
+                ),
+            )
+
     def _adopt(self, host: Host) -> Host:
         self.hosts[host.name] = self._resources.enter_context(host)
         for port in ECHO_PORTS:

@@ -1,7 +1,7 @@
 """The conntrack labels by which the nftables table and the iptables rules signal to each other.
 
 Packet marks would do, but other programs use every bit of them. The numbers are part of the
-ruleset's layout, as is `TRANSLATED_LABEL` in the plan.
+ruleset's layout, as are the two in the plan.
 """
 
 # Set by nftables: the connection is to a frontend, so later iptables nat rules must not see it.
@@ -19,6 +19,8 @@ RETRYING = 105
 CHECKED, ANSWERED_CHECK = 106, 107
 # The client has sent data, which an endpoint may have acted on, so the connection is not retried.
 SENT_DATA = 108
+# The daemon has decided whether the connection may take the fast path.
+JUDGED = 109
 
 
 def match_in_iptables(label: int) -> str:

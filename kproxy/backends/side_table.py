@@ -18,7 +18,7 @@ from kproxy.netfilter.nft.objects import IP, Chain, Field, Set
 
 log = logging.getLogger(__name__)
 
-HEALTH, TRAFFIC = "kproxy-health", "kproxy-traffic"
+NAMES = HEALTH, TRAFFIC, FAST_PATH = "kproxy-health", "kproxy-traffic", "kproxy-fast-path"
 # An element is given this long to live in place of being deleted. Before Linux 6.5, and the stable
 # releases of that time, `delete` never frees one.
 ENDED_MILLISECONDS = 20

@@ -47,7 +47,7 @@ def _wait_for_kube_proxy() -> None:
 
 def _remove(settings: Settings) -> None:
     ours = list(modes.remove_all_but(None))
-    for name in filter(side_table.remove, (side_table.HEALTH, side_table.TRAFFIC)):
+    for name in filter(side_table.remove, side_table.NAMES):
         log.info("removed the table %s", name)
     if ours:
         log.info("removed kproxy's rules: %s", ", ".join(ours))

@@ -10,6 +10,7 @@ from kproxy.config.settings import Mode
 from kproxy.config.values import Values
 
 _LEFT_OUT_WHEN_UNSET = {
+    "fastPath",
     "logging.vmodule",
     "logging.options.json.splitStream",
     "logging.options.text.splitStream",

@@ -237,6 +237,7 @@ def _proxy_config(values: Values) -> ProxyConfig:
         relay_ipv6_localhost=localhost_allowed and LOOPBACK[Family.IPV6] in ranges,
         allow_external_ips=gates.get(EXTERNAL_IPS_GATE, True),
         service_metrics=values["--service-metrics"],
+        fast_path=values["fastPath"],
         default_algorithm=ipvs.default_algorithm(values),
         like_iptables=not nftables,
         tcp_be_liberal=values["conntrack.tcpBeLiberal"],

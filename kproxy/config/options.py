@@ -51,7 +51,7 @@ _BIT = types.integer(0, 31)
 COMMON = (
     Option("config", "", PATH, "",
            f"a {KIND} file; flags that have a field in it are then ignored, "
-           "except --hostname-override and the logging flags"),
+           "except --hostname-override, --fast-path and the logging flags"),
     Option("kubeconfig", "clientConnection.kubeconfig", PATH, "",
            "how to reach the API server (default: $KUBECONFIG, then the pod's service account)"),
     Option("master", "", TEXT._replace(placeholder="URL"), "",
@@ -70,6 +70,9 @@ COMMON = (
            "(default: primary with --proxy-mode=nftables, otherwise all)"),
     Option("dry-run", "", BOOL, False, "print what each sync would change, and change nothing"),
     Option("service-metrics", "", BOOL, False, "export traffic metrics for each Service"),
+    Option("fast-path", "fastPath", BOOL, False,
+           "send long Service connections through a flowtable, past every firewall rule",
+           beats_file=True),
     Option("default-algorithm", "", types.choice(Algorithm), "",
            "how Services with no kproxy/algorithm annotation pick an endpoint (default: random)"),
     Option("endpoint-health", "", types.choice(EndpointHealthMode), "retry",

@@ -18,15 +18,12 @@ ALGORITHM = "kproxy/algorithm"
 BACKENDS = "kproxy/backends"
 DRAIN = "kproxy/drain"
 ENDPOINT_HEALTH = "kproxy/endpoint-health"
+FAST_PATH = "kproxy/fast-path"
 LOCALITY_WEIGHTS = "kproxy/locality-weights"
 PORT_RANGES = "kproxy/port-ranges"
 WEIGHT = "kproxy/weight"
-_BELONGS_ON = {
-    **dict.fromkeys(
-        (ALGORITHM, BACKENDS, DRAIN, ENDPOINT_HEALTH, LOCALITY_WEIGHTS, PORT_RANGES), "a Service"
-    ),
-    WEIGHT: "an EndpointSlice",
-}
+_OF_SERVICES = ALGORITHM, BACKENDS, DRAIN, ENDPOINT_HEALTH, FAST_PATH, LOCALITY_WEIGHTS, PORT_RANGES
+_BELONGS_ON = dict.fromkeys(_OF_SERVICES, "a Service") | {WEIGHT: "an EndpointSlice"}
 
 MAX_WEIGHT = 1000
 MAX_PORT_RANGES = MAX_BACKENDS = 16
@@ -74,8 +71,9 @@ class ServiceOptions(Struct, frozen=True, kw_only=True, gc=False):
     algorithm: Algorithm
     locality: LocalityWeights | None
     port_ranges: tuple[PortRange, ...]
-    # Whether `--endpoint-health` applies to it.
+    # Whether `--endpoint-health` and `--fast-path` apply to it.
     health_checked: bool
+    fast_path: bool
     # The names of the Services that share its new connections, each with its share.
     backends: tuple[tuple[str, int], ...]
     drain: Drain | None
@@ -97,6 +95,7 @@ class Annotations:
             locality=self.locality_weights(),
             port_ranges=self.port_ranges(),
             health_checked=self.health_checked(),
+            fast_path=self.fast_path(),
             backends=self.backends(),
             drain=self.drain(),
         )
@@ -114,11 +113,10 @@ class Annotations:
             return default
 
     def health_checked(self) -> bool:
-        text = self._values.get(ENDPOINT_HEALTH)
-        if text is not None and text.strip().lower() != "off":
-            self._warn(ENDPOINT_HEALTH, f'{text!r:.80} is not "off"; skipping it')
-            return True
-        return text is None
+        return not self._is_off(ENDPOINT_HEALTH)
+
+    def fast_path(self) -> bool:
+        return not self._is_off(FAST_PATH)
 
     def weight(self) -> int | None:
         if WEIGHT not in self._values:
@@ -172,6 +170,13 @@ class Annotations:
             return None
         kinds = ("pod", "node", "zone")
         return Drain(*(frozenset(name for k, name in entries if k == kind) for kind in kinds))
+
+    def _is_off(self, name: str) -> bool:
+        text = self._values.get(name)
+        if text is not None and text.strip().lower() != "off":
+            self._warn(name, f'{text!r:.80} is not "off"; skipping it')
+            return False
+        return text is not None
 
     def _check_names(self, names: Iterable[str]) -> None:
         kind = "an EndpointSlice" if self._slice_name else "a Service"

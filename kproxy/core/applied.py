@@ -47,6 +47,8 @@ class Applied(Struct, frozen=True):
     health_checks: HashTrieMap[Key, int] = field(default_factory=HashTrieMap)
     least_connections: HashTrieMap[Key, bool] = field(default_factory=HashTrieMap)
     ejected: HashTrieMap[Key, frozenset[bytes]] = field(default_factory=HashTrieMap)
+    # The plans that are exempt from the fast path, or have local endpoints for it.
+    fast_path: HashTrieMap[Key, ServicePlan] = field(default_factory=HashTrieMap)
     # The failing endpoints that the plans allow for.
     health: Health = {}
 
@@ -73,7 +75,7 @@ class Applied(Struct, frozen=True):
         plans = {change.key: change.after for change in changes}
 
         def derived(
-            known: HashTrieMap[Key, _T], derive: Callable[[ServicePlan], _T]
+            known: HashTrieMap[Key, _T], derive: Callable[[ServicePlan], _T | None]
         ) -> HashTrieMap[Key, _T]:
             return _updated(known, {key: derive(p) if p else None for key, p in plans.items()})
 
@@ -92,6 +94,7 @@ class Applied(Struct, frozen=True):
             health_checks,
             derived(self.least_connections, lambda plan: any(counted_pools(plan))),
             derived(self.ejected, ServicePlan.ejected_ips),
+            derived(self.fast_path, _for_fast_path) if node.fast_path else self.fast_path,
             health,
         )
 
@@ -119,6 +122,10 @@ def by_frontend(services: Iterable[ServicePlan]) -> dict[Frontend, ServiceFronte
 
 def _health_check_port(plan: ServicePlan) -> int:
     return plan.health_check.port if plan.health_check else 0
+
+
+def _for_fast_path(plan: ServicePlan) -> ServicePlan | None:
+    return plan if plan.local_endpoints or not plan.fast_path else None
 
 
 def _updated(known: HashTrieMap[Key, _T], values: Mapping[Key, _T | None]) -> HashTrieMap[Key, _T]:

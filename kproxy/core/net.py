@@ -12,6 +12,8 @@ from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 
 from msgspec import Struct
 
+DNS_PORT = 53
+
 _DOTTED_QUAD = re.compile(r"(?:^|(?<=:))[0-9]{1,99}(?:\.[0-9]{1,99}){3}\Z")
 _IPV4_MAPPED = bytes(10) + b"\xff\xff"
 

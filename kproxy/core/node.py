@@ -75,6 +75,7 @@ def plan_node(
         ),
         service_cidrs=ranges_of(family, service_cidrs),
         service_metrics=config.service_metrics,
+        fast_path=config.fast_path,
         like_iptables=config.like_iptables,
         drops_invalid_resets=not config.tcp_be_liberal,
         default_algorithm=config.default_algorithm,

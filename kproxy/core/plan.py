@@ -19,6 +19,8 @@ _T = TypeVar("_T")
 
 # The bit of the conntrack labels that is set on each connection that kproxy's rules serve.
 TRANSLATED_LABEL = 101
+# The one that is set on each connection that may take the fast path.
+OFFLOAD_LABEL = 110
 
 
 def _port_text(first: int, last: int) -> str:
@@ -288,8 +290,11 @@ class ServicePlan(Struct, frozen=True, gc=False):
     ports: tuple[PortPlan, ...]
     health_check: HealthCheck | None = None
     warnings: tuple[WarningEvent, ...] = ()
-    # Whether `--endpoint-health` applies to it.
+    # Whether `--endpoint-health` and `--fast-path` apply to it.
     health_checked: bool = True
+    fast_path: bool = True
+    # With `--fast-path`, where other nodes' connections arrive at its pods on this node.
+    local_endpoints: tuple[Frontend, ...] = ()
 
     def frontends(self) -> Iterator[tuple[PortPlan, FrontendPlan]]:
         return ((port, frontend) for port in self.ports for frontend in port.frontends)
@@ -378,6 +383,7 @@ class NodePlan(Struct, frozen=True, kw_only=True):
     # A connection to a ClusterIP in these ranges is rejected if its port is no frontend's.
     service_cidrs: tuple[Cidr, ...]
     service_metrics: bool
+    fast_path: bool = False
     # Whether to provide what other programs expect of kube-proxy's iptables mode: accept rules in
     # the host's firewall, KUBE-MARK-MASQ, and a masquerade rule that their own rules can precede.
     like_iptables: bool = True

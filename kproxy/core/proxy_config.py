@@ -41,6 +41,7 @@ class ProxyConfig(Struct, frozen=True, kw_only=True):
     # TCP node ports answer on ::1 too, through the daemon and not through rules.
     relay_ipv6_localhost: bool = False
     service_metrics: bool = False
+    fast_path: bool = False
     # The algorithm of the Services that have no kproxy/algorithm annotation.
     default_algorithm: Algorithm = Algorithm.RANDOM
     # This is false only for an explicit `mode: nftables`, as kube-proxy's default is iptables.

@@ -63,6 +63,8 @@ def plan_service(
         _health_check(service, merged.slices, node),
         tuple(sorted(ranked[: limits.WARNINGS])),
         service.health_checked,
+        service.fast_path,
+        _local_endpoints(merged.slices, node) if node.fast_path else (),
     )
 
 
@@ -176,6 +178,17 @@ def _verdict(pool: Pool, cluster: Pool, *, masquerade: bool) -> Verdict:
     if pool.endpoints:
         return Forward(pool, masquerade)
     return Refusal.NO_LOCAL_ENDPOINT if cluster.endpoints else Refusal.NO_ENDPOINTS
+
+
+def _local_endpoints(slices: Slices, node: NodePlan) -> tuple[Frontend, ...]:
+    found = {
+        Frontend(endpoint.ip, protocol, port)
+        for info in slices
+        for endpoint in info.endpoints
+        if endpoint.node_name == node.name
+        for _, protocol, port in info.ports
+    }
+    return tuple(sorted(found))
 
 
 def _health_check(service: ServiceInfo, slices: Slices, node: NodePlan) -> HealthCheck | None:

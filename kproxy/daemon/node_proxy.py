@@ -17,6 +17,7 @@ from kproxy.core.snapshot import Snapshot
 from kproxy.core.traffic import Recent
 from kproxy.daemon import memory
 from kproxy.daemon.proxier import Proxier
+from kproxy.fast_path.table import why_unsupported
 from kproxy.host.addresses import watch_addresses
 from kproxy.kube_proxy.ipvs_drain import IpvsDrain
 from kproxy.kube_proxy.takeover import Takeover
@@ -52,6 +53,10 @@ class NodeProxy:
         for tracker in feed.trackers.values():
             tracker.limit_to(config.capabilities)
         self._traffic = ServiceTraffic() if config.service_metrics else None
+        self._fast_path = config.fast_path
+        if self._fast_path and (reason := why_unsupported()):
+            log.warning("--fast-path has no effect, as %s", reason)
+            self._fast_path = False
         self._proxiers = {
             family: Proxier(
                 family,
@@ -64,6 +69,7 @@ class NodeProxy:
                 events=events,
                 healthy=self._healthy,
                 mode=choice.mode,
+                fast_path=self._fast_path,
             )
             for family, backend in backends.items()
         }
@@ -94,6 +100,8 @@ class NodeProxy:
                 await self._worker.run(side_table.remove, side_table.HEALTH)
             if not self._traffic:
                 await self._worker.run(side_table.remove, side_table.TRAFFIC)
+            if not self._fast_path:
+                await self._worker.run(side_table.remove, side_table.FAST_PATH)
 
     def snapshot(self) -> Snapshot:
         """What the commands explain. It is whole once `has_synced`."""

@@ -18,6 +18,7 @@ from kproxy.core.net import Family
 from kproxy.core.plan import ServicePlan, WarningEvent
 from kproxy.endpoint_health.report import Report
 from kproxy.endpoint_health.runner import EndpointHealth
+from kproxy.fast_path.runner import FastPath
 from kproxy.host import sysctls
 from kproxy.metrics.daemon import FamilyMetrics, Metrics
 from kproxy.serving.health_checks import HealthCheckPorts
@@ -49,6 +50,7 @@ class Proxier:
         events: EventRecorder | None,
         healthy: Callable[[], bool],
         mode: Mode,
+        fast_path: bool,
     ) -> None:
         self._family, self._tracker, self._worker = family, tracker, worker
         self._traffic, self._events = traffic, events
@@ -57,18 +59,29 @@ class Proxier:
         supporting: list[SupportingRules] = []
         if is_available and mode is Mode.NFTABLES:
             supporting.append(Coexistence(family, settings))
-        outcomes = None
+        outcomes = offloaded = None
         if traffic:
-            meter = FamilyMeter(family, backend.counters, counts_all=mode is Mode.IPTABLES)
-            traffic.families[family], outcomes = meter, meter.outcomes
+            counts_all = mode is Mode.IPTABLES
+            meter = FamilyMeter(
+                family, backend.counters, counts_all=counts_all, fast_path=fast_path
+            )
+            traffic.families[family], outcomes, offloaded = meter, meter.outcomes, meter.offloaded
             supporting += [meter.table] * is_available
+        self._fast_path = (
+            FastPath(family, worker, offloaded) if fast_path and is_available else None
+        )
+        if self._fast_path:
+            supporting.append(self._fast_path.table)
         self.endpoint_health: EndpointHealth | None = None
         level = settings.endpoint_health
         if level is not EndpointHealthMode.OFF and is_available:
             # By default no Event is posted, as a client that a policy denies could cause them.
             recorder = None if level is EndpointHealthMode.RETRY else events
             report = Report(family, settings.proxy.node_name, metrics.endpoints, recorder, outcomes)
-            self.endpoint_health = EndpointHealth(family, level, worker, report, self._plan_for)
+            empty = self._fast_path.empty if self._fast_path else None
+            self.endpoint_health = EndpointHealth(
+                family, level, worker, report, self._plan_for, empty
+            )
             supporting.append(self.endpoint_health.table)
         self.reconciler = Reconciler(backend, supporting)
         self.loop = SyncLoop(
@@ -95,6 +108,8 @@ class Proxier:
             tasks.create_task(self.conntrack.run())
             if self.endpoint_health:
                 tasks.create_task(self.endpoint_health.run())
+            if self._fast_path:
+                tasks.create_task(self._fast_path.run())
             tasks.create_task(self._connections.run())
 
     def addresses_changed(self) -> None:
@@ -133,6 +148,8 @@ class Proxier:
             self._relay.synced(synced)
         if self.endpoint_health:
             self.endpoint_health.synced(synced)
+        if self._fast_path:
+            self._fast_path.synced(synced)
         if self._traffic:
             self._traffic.synced(synced)
         for before, after in synced.changes:

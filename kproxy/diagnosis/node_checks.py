@@ -10,7 +10,7 @@ from kproxy.backends.modes import Choice
 from kproxy.config.settings import IptablesFlavor, Mode, Settings
 from kproxy.core.net import Family
 from kproxy.core.plan import PodInterface
-from kproxy.diagnosis import conntrack_check, forward_chains, words
+from kproxy.diagnosis import conntrack_check, fast_path, forward_chains, words
 from kproxy.diagnosis.drift import drift
 from kproxy.diagnosis.findings import Finding, Status
 from kproxy.diagnosis.view import View
@@ -38,7 +38,8 @@ class _Node(NamedTuple):
 def check_node(view: View, choice: Choice, settings: Settings, *, running: bool) -> list[Finding]:
     node = _Node(view, choice, settings, view.families_in_use())
     own = {"kernel": _kernel, "firewall": _firewall, "kube-proxy": _kube_proxy}
-    return [_daemon(choice, running=running), *_run(node, own | _OF_THE_HOST)]
+    bypassed = fast_path.findings(node.families) if settings.proxy.fast_path else ()
+    return [_daemon(choice, running=running), *_run(node, own | _OF_THE_HOST), *bypassed]
 
 
 def _run(node: _Node, checks: Mapping[str, Callable[[_Node], "_Results"]]) -> list[Finding]:

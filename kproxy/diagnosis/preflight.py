@@ -10,8 +10,8 @@ from kproxy.backends.modes import Choice
 from kproxy.config.settings import IptablesFlavor, Settings
 from kproxy.core.net import Family
 from kproxy.core.plan import Forward, FrontendKind
+from kproxy.diagnosis import fast_path, words
 from kproxy.diagnosis import kube_proxy_comparison as comparison
-from kproxy.diagnosis import words
 from kproxy.diagnosis.findings import Disagreement, Finding, Status
 from kproxy.diagnosis.kube_proxy_comparison import IPVS, NFTABLES, LiveRules
 from kproxy.diagnosis.view import View
@@ -54,6 +54,7 @@ def check_node(
         *_kernel(view, choice, settings),
         *_settings(view, live, warnings),
         *(list(_neighbours(live, settings)) or [_ok("neighbours", "none needs attention")]),
+        *(fast_path.findings(view.families_in_use()) if settings.proxy.fast_path else ()),
         *rules,
     ]
     return findings, changes

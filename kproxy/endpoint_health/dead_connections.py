@@ -16,6 +16,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from kproxy.backends import labels
 from kproxy.core import orphans
@@ -23,6 +24,7 @@ from kproxy.core.applied import Applied, Synced
 from kproxy.core.flows import Flow
 from kproxy.core.net import Address, Family, Protocol
 from kproxy.core.objects import Key
+from kproxy.core.plan import OFFLOAD_LABEL
 from kproxy.endpoint_health.report import Report
 from kproxy.endpoint_health.table import Reader
 from kproxy.host.addresses import LazyLocalIps
@@ -40,6 +42,8 @@ _AGAIN_SECONDS = 30
 # Under churn, searches of conntrack take a twentieth of the time at most.
 _MIN_REST_SECONDS, _REST_FACTOR = 1, 19
 _LABELS = (labels.CHECKED, labels.ANSWERED_CHECK)
+
+EmptyFlowtable: TypeAlias = Callable[[], Awaitable[None]]
 
 
 @dataclass(slots=True)
@@ -67,9 +71,11 @@ class DeadConnections:
         report: Report,
         send: Callable[[bytes], None],
         add_keepalives: Callable[[Collection[int]], Awaitable[None]],
+        empty_flowtable: EmptyFlowtable | None,
     ) -> None:
         self._family, self._reader, self._report = family, reader, report
         self._send, self._add_keepalives = send, add_keepalives
+        self._empty_flowtable = empty_flowtable
         self._applied: Applied | None = None
         self._wanted, self._has_checks = asyncio.Event(), asyncio.Event()
         # By the client and the endpoint.
@@ -138,7 +144,7 @@ class DeadConnections:
     async def _judge(self, checks: list[_Check]) -> None:
         wanted = [check.flow.connection for check in checks]
         current = await asyncio.to_thread(conntrack.find, self._family, wanted)
-        spared, dead, sequences = [], [], {}
+        spared, dead, sequences, in_our_flowtable = [], [], {}, False
         for check, connection in zip(checks, wanted, strict=True):
             flow, ack = current.get(connection), check.ack
             check.rounds, check.ack = check.rounds + 1, None
@@ -151,6 +157,9 @@ class DeadConnections:
                 spared.append(check)
             elif check.rounds > _MAX_ROUNDS or self._alive.get(flow.target, 0) > check.started:
                 spared.append(check)
+            elif conntrack.is_offloaded(flow):
+                # The endpoint's answers would pass the table unseen.
+                in_our_flowtable |= conntrack.has_label(flow, OFFLOAD_LABEL)
             elif ack and not self._was_keepalive(check, ack):
                 sequences[_key(flow)] = ack.sequence
             elif ack:
@@ -162,6 +171,8 @@ class DeadConnections:
         for check in (*spared, *dead):
             del self._checks[_key(check.flow)]
         await asyncio.to_thread(self._end, [c.flow for c in spared], [c.flow for c in dead])
+        if in_our_flowtable and self._empty_flowtable:
+            await self._empty_flowtable()
         if sequences:
             await self._add_keepalives(set(sequences.values()))
         for key, sequence in sequences.items():

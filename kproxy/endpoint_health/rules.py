@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from kproxy.backends import labels
 from kproxy.backends.side_table import ENDED_MILLISECONDS, filled_by_packets, unreachable
 from kproxy.config.settings import EndpointHealthMode
-from kproxy.core.net import Family, format_ip
+from kproxy.core.net import DNS_PORT, Family, format_ip
 from kproxy.core.plan import TRANSLATED_LABEL
 from kproxy.netfilter.nft.objects import IP, Chain, Field, Set, hook
 
 LOG_GROUP = {Family.IPV4: 27505, Family.IPV6: 27506}
-DNS_PORT = 53
 # The chains that only some levels and kernels have.
 REFUSAL, KEEPALIVE = "refusal", "keepalive"
 WAITING_SECONDS, RETRYING_SECONDS = 5, 60

@@ -11,7 +11,7 @@ from kproxy.core.applied import Applied, Synced
 from kproxy.core.endpoint_health import HealthReport
 from kproxy.core.net import Family, Protocol, parse_ip
 from kproxy.endpoint_health import rules
-from kproxy.endpoint_health.dead_connections import DeadConnections
+from kproxy.endpoint_health.dead_connections import DeadConnections, EmptyFlowtable
 from kproxy.endpoint_health.monitor import Monitor, Publish
 from kproxy.endpoint_health.refusals import Refusal, Refusals, matched
 from kproxy.endpoint_health.report import Report
@@ -39,6 +39,7 @@ class EndpointHealth:
         worker: Worker,
         report: Report,
         publish: Publish,
+        empty_flowtable: EmptyFlowtable | None,
     ) -> None:
         self._family, self._level, self._worker, self._report = family, level, worker, report
         self.table = Table(family, level)
@@ -47,7 +48,9 @@ class EndpointHealth:
         self._raw: packets.RawSocket | None = None
         self._refusals = Refusals(family, self._monitor, self._retries, report, self._send)
         add_keepalives = partial(worker.run, self.table.add_keepalives)
-        self._dead = DeadConnections(family, self._reader, report, self._send, add_keepalives)
+        self._dead = DeadConnections(
+            family, self._reader, report, self._send, add_keepalives, empty_flowtable
+        )
         self._applied: Applied | None = None
         self._is_needed = asyncio.Event()
 

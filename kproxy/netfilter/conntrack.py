@@ -22,6 +22,7 @@ from kproxy.host.netlink import attribute, nested
 _CHANGE, _GET, _DELETE, _GET_STATISTICS, _GET_TOTALS = 0x100, 0x101, 0x102, 0x104, 0x105
 _ENTRIES, _INSERT_FAILED, _DROP, _EARLY_DROP = 1, 9, 10, 11
 _TUPLE_ORIG, _TUPLE_REPLY, _STATUS, _PROTOINFO, _FILTER, _STATUS_MASK = 1, 2, 3, 4, 25, 26
+_COUNTERS_ORIG, _COUNTERS_REPLY, _COUNTERS_BYTES = 9, 10, 2
 _ZONE, _LABELS, _LABELS_MASK = 18, 22, 23
 _TUPLE_IP, _TUPLE_PROTO, _PROTO_NUM, _SOURCE_PORT, _DESTINATION_PORT = 1, 2, 1, 2, 3
 # The attribute of the source address. That of the destination is the next.
@@ -34,7 +35,7 @@ _PLACES = {
     End.DESTINATION: (_TUPLE_ORIG, 1),
     End.TARGET: (_TUPLE_REPLY, 0),
 }
-_SEEN_REPLY, _SRC_NAT, _DST_NAT = 1 << 1, 1 << 4, 1 << 5
+_SEEN_REPLY, _SRC_NAT, _DST_NAT, _OFFLOAD = 1 << 1, 1 << 4, 1 << 5, 1 << 14
 # The state is the first of the protocol's attributes, behind three attribute headers.
 _STATE_OFFSET = 12
 _ESTABLISHED = {Protocol.TCP: 3, Protocol.SCTP: 4}
@@ -94,12 +95,28 @@ def translated_flows(family: Family, every: int = 1) -> Iterator[Flow]:
 
 
 def is_masqueraded(flow: Flow) -> bool:
-    return bool(int.from_bytes(netlink.attributes(flow.handle)[_STATUS]) & _SRC_NAT)
+    return bool(_status(flow) & _SRC_NAT)
+
+
+def is_offloaded(flow: Flow) -> bool:
+    """Whether it is in a flowtable, so that no rule sees its packets."""
+    return bool(_status(flow) & _OFFLOAD)
 
 
 def is_active(flow: Flow) -> bool:
     established = _ESTABLISHED.get(flow.destination.protocol)
-    return established is None or _state(flow) == established
+    # Some kernels give no state for an offloaded connection.
+    return established is None or _state(flow) in (established, None)
+
+
+def sizes(flow: Flow) -> tuple[int, int]:
+    """The bytes from the client and to it, or zeros if conntrack does not count them."""
+    found = netlink.attributes(flow.handle)
+    sent, received = (
+        int.from_bytes(netlink.attributes(found.get(way, b"")).get(_COUNTERS_BYTES, b""))
+        for way in (_COUNTERS_ORIG, _COUNTERS_REPLY)
+    )
+    return sent, received
 
 
 def is_labelled(flow: Flow) -> bool:
@@ -302,6 +319,10 @@ def _dump(family: Family, filters: bytes, every: int = 1) -> Iterator[Flow]:
 
 def _with_status(status: int, mask: int) -> bytes:
     return attribute(_STATUS, _U32.pack(status)) + attribute(_STATUS_MASK, _U32.pack(mask))
+
+
+def _status(flow: Flow) -> int:
+    return int.from_bytes(netlink.attributes(flow.handle)[_STATUS])
 
 
 def _state(flow: Flow) -> int | None:

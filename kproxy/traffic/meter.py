@@ -28,6 +28,7 @@ from kproxy.errors import KproxyError
 from kproxy.host.addresses import LazyLocalIps
 from kproxy.netfilter import conntrack
 from kproxy.traffic import page
+from kproxy.traffic.offloaded import OffloadedBytes
 from kproxy.traffic.outcomes import Outcomes
 from kproxy.traffic.table import Table
 
@@ -41,12 +42,15 @@ _READ_SECONDS, _READS_PER_COUNT = 5.0, 3
 class FamilyMeter:
     """Where one family's counts come from."""
 
-    def __init__(self, family: Family, counters: ReadCounters, *, counts_all: bool) -> None:
+    def __init__(
+        self, family: Family, counters: ReadCounters, *, counts_all: bool, fast_path: bool
+    ) -> None:
         """`counts_all` says that the back end counts connections and bytes, for every frontend.
 
         iptables mode does, as it must work without nftables. That is read only for a scrape.
         """
-        self.table, self.outcomes = Table(family), Outcomes(family)
+        self.table, self.outcomes = Table(family, fast_path=fast_path), Outcomes(family)
+        self.offloaded = OffloadedBytes(family) if fast_path else None
         self.applied: Applied | None = None
         # The live connections of each Service port, by the port's label.
         self.active = Counter[tuple[Key, str]]()
@@ -68,6 +72,8 @@ class FamilyMeter:
         counts.update(self.outcomes.take(self.table.pending(), before_dump))
         uncounted = (Measure.CONNECTIONS, *BYTES) if self._counts_all else ()
         totals.add(applied, local_ips, counts, now, uncounted=uncounted)
+        if self.offloaded:
+            totals.add(applied, local_ips, self.offloaded.take(), now)
 
 
 class ServiceTraffic:

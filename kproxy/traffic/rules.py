@@ -13,6 +13,7 @@ from kproxy.backends.side_table import (
     unreachable,
 )
 from kproxy.core.net import Family, Protocol, format_ip
+from kproxy.core.plan import OFFLOAD_LABEL
 from kproxy.core.traffic import BYTES, HANDSHAKE_MILLISECONDS, HANDSHAKES, Measure
 from kproxy.netfilter.nft.objects import IP, Chain, Field, hook
 
@@ -27,8 +28,8 @@ _TIMED_FOR_FRONTEND, _TIMED_FOR_NODE = 10, 50
 class Rules:
     """One family's sets and chains."""
 
-    def __init__(self, family: Family) -> None:
-        self._family, self._ip = family, IP[family]
+    def __init__(self, family: Family, *, fast_path: bool) -> None:
+        self._family, self._ip, self._fast_path = family, IP[family], fast_path
         ip = Field(f"{self._ip} daddr", family.size, format_ip)
         port, protocol = (Field(name, 4, bytes.hex) for name in ("tcp dport", "meta l4proto"))
         # A frontend, and an endpoint's address.
@@ -77,6 +78,8 @@ class Rules:
         error = f"ct direction reply ct status & seen-reply == 0x0 {unreachable(self._family)}"
         icmp = "icmp" if self._family is Family.IPV4 else "icmpv6"
         rules = (
+            # The daemon counts a connection on the fast path, even its packets that miss it.
+            *[f"ct label {OFFLOAD_LABEL} accept"] * self._fast_path,
             *sizes(Protocol.TCP),
             "tcp flags & (syn | rst) == 0x0 accept",
             f"tcp flags & (syn | ack) == syn {first} goto syn",

@@ -16,9 +16,9 @@ from kproxy.traffic import rules
 class Table(side_table.SideTable):
     """One family's table. One thread at a time may read it, beside the `Worker`."""
 
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, *, fast_path: bool) -> None:
         super().__init__(family, side_table.TRAFFIC, "count of each endpoint's traffic")
-        self._rules = rules.Rules(family)
+        self._rules = rules.Rules(family, fast_path=fast_path)
         self._subject = struct.Struct(f"!{family.size}sB3xH2x{family.size}s")
         self._ends = struct.Struct("!" + f"{family.size}sH2x" * 2)
 

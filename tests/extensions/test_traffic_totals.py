@@ -46,7 +46,9 @@ class Node:
         self.count_by(Family.IPV6, lambda _: self.counts_v6)
 
     def count_by(self, family, counters):
-        self.traffic.families[family] = FamilyMeter(family, counters, counts_all=True)
+        self.traffic.families[family] = FamilyMeter(
+            family, counters, counts_all=True, fast_path=False
+        )
 
     def sync(self, before, after, node=NODE):
         self.traffic.synced(self.syncs[node.family]((before, after)))

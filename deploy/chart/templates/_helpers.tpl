@@ -58,6 +58,9 @@ healthzBindAddress: 0.0.0.0:{{ .Values.healthzPort }}
 # What kubelet gives a node-critical pod. Going lower would take another capability.
 oomScoreAdj: -997
 {{- end }}
+{{- if .Values.fastPath }}
+fastPath: true
+{{- end }}
 {{- with .Values.conntrack }}
 {{ dict "conntrack" . | toYaml }}
 {{- end }}

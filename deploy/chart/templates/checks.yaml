@@ -12,7 +12,7 @@
 {{- end }}
 {{- end }}
 
-{{- $ownValues := dict "mode" "mode" "clusterCIDR" "clusterCIDR" "conntrack" "conntrack" "metricsBindAddress" "metricsBindAddress" "healthzBindAddress" "healthzPort" }}
+{{- $ownValues := dict "mode" "mode" "clusterCIDR" "clusterCIDR" "conntrack" "conntrack" "fastPath" "fastPath" "metricsBindAddress" "metricsBindAddress" "healthzBindAddress" "healthzPort" }}
 {{- range $field, $value := $ownValues }}
 {{- if hasKey ($.Values.config | default dict) $field }}
 {{- fail (printf "config.%s has a value of its own; set %s instead" $field $value) }}

@@ -134,7 +134,9 @@ def with_shared_chains(table: str, chains: Chains) -> Chains:
 
 def entrances(node: NodePlan, host: Host) -> Tables:
     """The way to the roots of the trees, from the shared chains or the built-in ones."""
-    count = f"{ownership.TRANSLATED}{HOOK_COMMENT} -j {layout.COUNT_IP.root}"
+    # The daemon counts a connection on the fast path, with those of its packets that miss it.
+    slow = ownership.NOT_OFFLOADED * (node.fast_path and node.capabilities.labels)
+    count = f"{ownership.TRANSLATED}{slow}{HOOK_COMMENT} -j {layout.COUNT_IP.root}"
     # Each packet leaves by one of these two, but one on loopback passes both.
     mangle: Chains = {"INPUT": (f"! -i lo {count}",), "POSTROUTING": (count,)}
     return {

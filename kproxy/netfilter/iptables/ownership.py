@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Container
 
+from kproxy.core.plan import OFFLOAD_LABEL
 from kproxy.netfilter.iptables import shared_chains
 from kproxy.netfilter.iptables.saved import BUILT_IN, Chains, Rules, target
 
@@ -11,6 +12,7 @@ VERSION = 3
 HOOK_COMMENT = f'-m comment --comment "kproxy layout {VERSION}"'
 # The matches that such a jump can have.
 NEW, TRANSLATED = "-m conntrack --ctstate NEW ", "-m conntrack --ctstate DNAT "
+NOT_OFFLOADED = f'-m connlabel ! --label "{OFFLOAD_LABEL}" '
 PREFIX = "KPROXY-"
 # kube-proxy's chain that marks a packet for masquerade. Other programs jump to it.
 MARK_MASQ = "KUBE-MARK-MASQ"
@@ -36,7 +38,8 @@ def possible_jumps(chain: str) -> list[str]:
     """How either proxy may have worded a jump to this chain from a built-in one."""
     if not chain.startswith(PREFIX):
         return [rule for rule in shared_chains.KUBE_PROXY_JUMPS if target(rule) == chain]
-    matches = ("", NEW, TRANSLATED, f"! -i lo {TRANSLATED}")
+    counted = (TRANSLATED, TRANSLATED + NOT_OFFLOADED)
+    matches = ("", NEW, *counted, *(f"! -i lo {match}" for match in counted))
     return [f"{match}{HOOK_COMMENT} -j {chain}" for match in matches]
 
 

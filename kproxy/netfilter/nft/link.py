@@ -4,6 +4,7 @@ libnftables needs seconds and hundreds of megabytes for a large cluster's elemen
 other programs' tables on the way. These messages parse nothing of theirs.
 """
 
+import os
 import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ from kproxy.netfilter.nft.objects import Chain, Elements, Jump, Set, Value
 # Attribute numbers, from linux/netfilter/nf_tables.h.
 _SET_NAME, _SET_FLAGS, _SET_ELEMENTS = 2, 3, 3
 _TABLE_HANDLE = 4
+_FLOWTABLE_NAME, _FLOWTABLE_HOOK, _FLOWTABLE_FLAGS, _HOOK_DEVICES, _DEVICE_NAME = 2, 3, 7, 3, 1
 _LIST_ITEM = 1
 _KEY, _DATA, _TIMEOUT, _EXPIRATION, _USER_DATA, _EXPRESSION = 1, 2, 4, 5, 6, 7
 _KEY_END = 10
@@ -33,6 +35,7 @@ _ACCEPT = (1).to_bytes(4)
 _HOOKS = ("prerouting", "input", "forward", "output", "postrouting")
 _BASE_CHAIN = re.compile(r"type (\w+) hook (\w+) priority (-?\d+); policy accept;")
 _ANONYMOUS = 0x1
+_UPDATES_CONNTRACKS_COUNTERS = (0x2).to_bytes(4)
 # Netlink flags.
 _REPLACE, _APPEND = 0x100, 0x800
 _COMMENT = 0
@@ -153,6 +156,18 @@ class TableLink:
             body += (string(nf_tables.CHAIN_TYPE, kind), nested(nf_tables.CHAIN_HOOK, hook))
             body.append(attribute(nf_tables.CHAIN_POLICY, _ACCEPT))
         return self._message(nf_tables.NEW_CHAIN, netlink.CREATE, *body)
+
+    def add_to_flowtable(self, name: str, devices: Iterable[str]) -> bytes:
+        """A message that hooks a flowtable to the ingress of devices, and creates it if need be."""
+        place = (attribute(k, bytes(4)) for k in (nf_tables.HOOK_NUMBER, nf_tables.HOOK_PRIORITY))
+        names = [attribute(_DEVICE_NAME, os.fsencode(each) + b"\0") for each in devices]
+        return self._message(
+            nf_tables.NEW_FLOWTABLE,
+            netlink.CREATE,
+            string(_FLOWTABLE_NAME, name),
+            nested(_FLOWTABLE_HOOK, *place, nested(_HOOK_DEVICES, *names) * bool(names)),
+            attribute(_FLOWTABLE_FLAGS, _UPDATES_CONNTRACKS_COUNTERS),
+        )
 
     def fill_chain(self, chain: Chain, rules: Iterable[bytes]) -> bytes:
         """Messages that replace a chain's rules with these encoded ones.

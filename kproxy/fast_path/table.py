@@ -1,0 +1,119 @@
+"""The table `kproxy-fast-path`, which is the same in both modes."""
+
+import socket
+import struct
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from kproxy.backends import labels, side_table
+from kproxy.core.flows import Connection
+from kproxy.core.net import Address, Family, Protocol, format_ip
+from kproxy.core.plan import OFFLOAD_LABEL, Frontend
+from kproxy.host.sysctls import read_sysctl
+from kproxy.netfilter import nf_tables
+from kproxy.netfilter.nft.link import TableLink
+from kproxy.netfilter.nft.objects import IP, NUMBER, Chain, Field, hook
+
+# A connection is long once it has had this many packets, and is still open this much later.
+LONG_PACKETS, LONG_SECONDS = 100, 1
+# These bound the daemon's work. A connection that finds no room is noted by a later packet.
+_CANDIDATES, _CANDIDATE_SECONDS = 2048, 3
+_FLOWTABLE = "flows"
+# The chain comes after the firewalls, so that only a packet which they accept can offload.
+_PRIORITY = 1000
+
+
+class Candidate(NamedTuple):
+    """A long connection, and the indexes of the devices that lead to its two ends."""
+
+    connection: Connection
+    to_client: int
+    to_endpoint: int
+
+
+def why_unsupported() -> str:
+    """Why this kernel can have no fast path. It is empty if it can. Conntrack must be loaded."""
+    # The setting came with Linux 5.14. Before that, a connection that left a flowtable had only two
+    # minutes left in conntrack, so an idle one was lost.
+    if read_sysctl("net/netfilter/nf_flowtable_tcp_timeout") is None:
+        return "this kernel has no flowtables (CONFIG_NF_FLOW_TABLE), or is older than Linux 5.14"
+    return ""
+
+
+class Table(side_table.SideTable):
+    """One family's table. One thread at a time may read it, beside the `Worker`."""
+
+    def __init__(self, family: Family) -> None:
+        super().__init__(family, side_table.FAST_PATH, "fast path")
+        ip = Field(f"{IP[family]} daddr", family.size, format_ip)
+        port, protocol, device = (
+            Field(name, 4, bytes.hex) for name in ("tcp dport", "meta l4proto", "iif")
+        )
+        key = (ip, port, ip, port, protocol, device, device)
+        self._candidates = side_table.filled_by_packets("candidates", *key, size=_CANDIDATES)
+        self._key = struct.Struct("!" + f"{family.size}sH2x" * 2 + "B3x4s4s")
+        # The index and name of each hooked device. A pod's name can come back with a new device.
+        self._hooked: set[tuple[int, str]] = set()
+
+    def candidates(self) -> list[Candidate]:
+        found = []
+        for key, lifetime in self._reader.lifetimes(self._candidates.name).items():
+            if lifetime.age_seconds >= LONG_SECONDS:
+                client, client_port, ip, port, protocol, *devices = self._key.unpack(key)
+                ends = Address(client, client_port), Frontend(ip, Protocol(protocol), port)
+                found.append(Candidate(Connection(*ends), *(NUMBER.unpack(d)[0] for d in devices)))
+        return found
+
+    def hook(self, names: Iterable[str]) -> None:
+        """Add devices to the flowtable. The kernel takes out one that goes."""
+        present = {name: index for index, name in socket.if_nameindex()}
+        self._hooked &= {(index, name) for name, index in present.items()}
+        for name in names:
+            if name in present and (present[name], name) not in self._hooked:
+                # Each has its own commit, as one that has just gone would fail the others.
+                with suppress(FileNotFoundError):
+                    self._connection.commit([self._link.add_to_flowtable(_FLOWTABLE, [name])])
+                    self._hooked.add((present[name], name))
+
+    def close(self) -> None:
+        """Without the daemon, nothing could bring a connection back from the flowtable."""
+        if self.chains:
+            with suppress(OSError):
+                self._link.delete_table()
+
+    def _write(self) -> frozenset[str]:
+        self._connection.commit(
+            [*self._link.create(()), self._link.add_to_flowtable(_FLOWTABLE, ())]
+        )
+        written = self._declare(self._chain())
+        hooked, self._hooked = self._hooked, set()
+        self.hook(name for _, name in hooked)
+        return written
+
+    def _chain(self) -> Chain:
+        ends = " . ".join(
+            f"ct original {IP[self._family]} {end}addr . ct original proto-{side}"
+            for end, side in (("s", "src"), ("d", "dst"))
+        )
+        notes = (
+            f"ct protocol {protocol} ct direction {way} ct status assured add @candidates "
+            f"{{ {ends} . ct protocol . {devices} timeout {_CANDIDATE_SECONDS}s }}"
+            for protocol in (Protocol.TCP, Protocol.UDP)
+            for way, devices in (("original", "iif . oif"), ("reply", "oif . iif"))
+        )
+        rules = (
+            f"ct packets < {LONG_PACKETS} accept",
+            f"ct label {labels.CHECKED} accept",
+            # An ICMP error has its connection's entry too, but may have come by another device.
+            "ct state related accept",
+            f"ct label {OFFLOAD_LABEL} flow add @{_FLOWTABLE}",
+            f"ct label {labels.JUDGED} accept",
+            *notes,
+        )
+        return Chain("forward", rules, hook("filter", "forward", _PRIORITY), (self._candidates,))
+
+    @cached_property
+    def _reader(self) -> TableLink:
+        return TableLink(nf_tables.Connection(), self._family, self._name)
