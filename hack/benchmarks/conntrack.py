@@ -1,114 +1,86 @@
-"""Times the clean-up of 10,000 and of 100,000 UDP flows in a throwaway namespace.
+"""How soon UDP flows leave a removed endpoint on a node with 100,000 of them, for both proxies.
 
 Run `python -m hack.benchmarks.conntrack`. The entries count against the host's conntrack limit for
-the few seconds that they exist.
+the seconds that they exist.
 """
 
-import asyncio
-import resource
+import itertools
 import socket
+import tempfile
 import time
+from collections.abc import Sequence
+from pathlib import Path
 
-from hack.testbed import isolation
-from hack.testbed.namespace import Namespace
-from kproxy.core.applied import Applied, Synced
-from kproxy.core.net import Address, Family, Protocol, parse_ip
-from kproxy.core.objects import Key
-from kproxy.core.plan import (
-    Basis,
-    Change,
-    Forward,
-    Frontend,
-    FrontendKind,
-    FrontendPlan,
-    NodePlan,
-    Pool,
-    PortPlan,
-    ServicePlan,
-    TrafficPolicy,
-)
-from kproxy.sync.conntrack_cleaner import ConntrackCleaner
+from hack.testbed import binaries, isolation, objects, wait
+from hack.testbed.cluster import Cluster
+from hack.testbed.control_plane import ControlPlane
+from hack.testbed.probe import Flow, ask_all
+from hack.testbed.proxy import UNSET, AnySetup, Implementation, Setup
+from hack.testbed.services import Service
 
-SERVICES, ENDPOINTS = 1000, 10
-CLUSTER_IPS = [f"127.96.{n // 250}.{n % 250}" for n in range(SERVICES)]
-# Each Service's first endpoint has its address, and this port.
-TARGET_PORT = 5353
-RULES = f"""table ip benchmark {{
-    chain output {{ type nat hook output priority -100; udp dport 53 dnat to :{TARGET_PORT}; }}
-}}"""
-NODE = NodePlan(
-    family=Family.IPV4,
-    name="node",
-    zone="",
-    primary_ip=None,
-    pods=None,
-    masquerade_all=False,
-    masquerade_mark=0,
-    node_port_ranges=(),
-    localhost_node_ports=False,
-    service_cidrs=(),
-    service_metrics=False,
-)
+CLIENTS, FLOWS_EACH, SAMPLED = ("pod", "a2", "a3", "outside"), 25_000, 20
+# Beyond the ports of the test bed's own flows.
+_FIRST_PORT = 33_000
+_PATIENCE, _LIMIT = 0.002, 100
+CASES = ("another Service's flow, beside them", "that Service's flows", "the next Service's flow")
 
 
-def plan(cluster_ip: str, first_port: int) -> ServicePlan:
-    ip = parse_ip(cluster_ip)
-    endpoints = tuple(Address(ip, first_port + n) for n in range(ENDPOINTS))
-    route = Forward(Pool(TrafficPolicy.CLUSTER, Basis.READY, endpoints), masquerade=False)
-    frontend = Frontend(ip, Protocol.UDP, 53)
-    frontends = (FrontendPlan(frontend, FrontendKind.CLUSTER_IP, route, route, route),)
-    return ServicePlan(Key("", cluster_ip), "", ip, (PortPlan("", Protocol.UDP, 53, frontends),))
+def crowd(cluster: Cluster, service: Service) -> None:
+    for client, port in itertools.product(CLIENTS, range(_FIRST_PORT, _FIRST_PORT + FLOWS_EACH)):
+        with cluster.network[client].socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+            sender.bind(("", port))
+            sender.sendto(b"?", service.cluster_ip[:2])
+        if port % 1000 == 0:
+            cluster.network.echo.settle()
 
 
-def open_flows(clients: int) -> None:
-    for client in range(clients):
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
-            sender.bind(("127.0.0.1", 10_000 + client))
-            for ip in CLUSTER_IPS:
-                sender.sendto(b"", (ip, 53))
+def seconds_to_move(cluster: Cluster, service: Service, flows: Sequence[Flow]) -> float:
+    """From the start of the slice's write until every flow reaches the new endpoint."""
+    started = time.perf_counter()
+    with cluster.unsynced():
+        service.set_endpoints("b2")
+    while {answer.outcome for answer in ask_all(flows, _PATIENCE)} != {"b2"}:
+        if time.perf_counter() > started + _LIMIT:
+            raise SystemExit(f"flows had not moved after {_LIMIT} s")
+        time.sleep(max(_PATIENCE, (time.perf_counter() - started) / 50))
+    return time.perf_counter() - started
 
 
-async def measure(title: str, first_port: int, expected: int) -> None:
-    passes: list[tuple[float, int]] = []
-    cleaner = ConntrackCleaner(
-        Family.IPV4, lambda seconds, deleted: passes.append((seconds, deleted))
-    )
-    changes = [Change(None, plan(ip, first_port)) for ip in CLUSTER_IPS]
-    cleaner.synced(Synced(Applied(NODE).after(NODE, changes), changes, set(), full=False))
-    memory, cpu = peak_mib(), time.process_time()
-    task = asyncio.create_task(cleaner.run())
-    delays = []
-    while not passes and not task.done():
-        due = time.perf_counter() + 0.005
-        await asyncio.sleep(0.005)
-        delays.append(time.perf_counter() - due)
-    task.cancel()
-    seconds, deleted = passes[0]
-    if deleted != expected:
-        raise SystemExit(f"{title}: deleted {deleted} entries, not {expected}")
-    print(
-        f"{title}: {seconds:.3f} s ({time.process_time() - cpu:.3f} s of CPU),"
-        f" peak memory +{peak_mib() - memory:.1f} MiB,"
-        f" median event loop delay {1000 * sorted(delays)[len(delays) // 2]:.1f} ms"
-    )
-
-
-def peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def measure(cluster: Cluster) -> list[float]:
+    node = cluster.proxy.node
+    node.sysctl({f"netfilter/nf_conntrack_udp_timeout{kind}": 600 for kind in ("", "_stream")})
+    with cluster.batch():
+        services = [cluster.service("b1", ports=[objects.port(53, "UDP")]) for _ in CASES]
+    flows = [
+        [cluster.flow("pod", service.cluster_ip) for _ in range(count)]
+        for service, count in zip(services, (1, SAMPLED, 1), strict=True)
+    ]
+    wait.eventually(lambda: {each.outcome() for each in itertools.chain(*flows)}, {"b1"})
+    try:
+        crowd(cluster, services[1])
+        if (entries := int(node.run("conntrack", "--count"))) < len(CLIENTS) * FLOWS_EACH:
+            raise SystemExit(f"conntrack kept only {entries} entries")
+        return [seconds_to_move(cluster, *case) for case in zip(services, flows, strict=True)]
+    finally:
+        node.run("conntrack", "--flush")
 
 
 def main() -> None:
+    binaries.require("etcd", "kube-apiserver", "kube-proxy")
     isolation.isolate()
-    with Namespace() as namespace, namespace.entered():
-        namespace.run("nft", "-f-", input=RULES)
-        try:
-            for clients in (10, 100):
-                open_flows(clients)
-                print(namespace.run("conntrack", "--count").strip(), "entries")
-                asyncio.run(measure("none stale", TARGET_PORT, 0))
-                asyncio.run(measure("all stale", TARGET_PORT + 1, SERVICES * clients))
-        finally:
-            namespace.run("conntrack", "--flush")
+    peers: list[tuple[Implementation, AnySetup]] = [(Implementation.KPROXY, UNSET)]
+    peers += ((Implementation.KUBE_PROXY, setup) for setup in Setup)
+    results = []
+    with (
+        tempfile.TemporaryDirectory(prefix="kproxy-bench-") as name,
+        ControlPlane(Path(name, "control-plane")) as control_plane,
+    ):
+        for implementation, setup in peers:
+            with Cluster(control_plane, implementation, setup, Path(name, setup)) as cluster:
+                results.append(measure(cluster))
+            print(f"{implementation}/{setup}:", *(f"{s:.3f} s" for s in results[-1]), flush=True)
+    for case, (ours, *theirs) in zip(CASES, zip(*results, strict=True), strict=True):
+        print(f"{case}: {ours:.3f} s against {min(theirs):.3f} s, {min(theirs) / ours:.1f}×")
 
 
 if __name__ == "__main__":

@@ -144,9 +144,9 @@ class Cluster:
         if flags != self.proxy.flags or not self.proxy.process.running:
             self.proxy.restart(*flags)
 
-    def use_node_b(self) -> None:
+    def use_node_b(self, *flags: str) -> None:
         """Run node-b's proxy too, until `reset`."""
-        self.proxy_b.start()
+        self.proxy_b.start(*flags)
         self.proxies.append(self.proxy_b)
         self.defer(self.proxies.pop)
         self.defer(self.proxy_b.process.kill)

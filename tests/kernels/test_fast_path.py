@@ -237,7 +237,10 @@ def test_pods_come_and_go(cluster):
         offloaded(node, opened(cluster, web, f"new{number}"))
         node.ip("link delete veth-new")
     offloaded(node, opened(cluster, web, "pod"))
-    assert cluster.proxy.metric("kproxy_sync_failures_total") == 0
+    assert cluster.proxy.samples("kubeproxy_sync_proxy_rules_nftables_sync_failures_total") == [
+        0,
+        0,
+    ]
     assert "cannot offload" not in cluster.proxy.process.output()
 
 

@@ -60,6 +60,7 @@ def test_values_reach_kproxys_settings(tmp_path):
         clusterCIDR="10.8.0.0/14,fd00::/56",
         metricsBindAddress="[::]:9249",
         healthzPort=9256,
+        fastPath=True,
         conntrack={"maxPerCore": 0, "min": 4_000_000, "udpTimeout": "45s"},
         config={"oomScoreAdj": 0, "iptables": {"masqueradeAll": True}},
         flags={"serviceMetrics": True, "iptablesFlavor": "legacy"},
@@ -67,6 +68,7 @@ def test_values_reach_kproxys_settings(tmp_path):
     )
     read = settings(objects, tmp_path)
     assert (read.mode, read.iptables_flavor, read.oom_score_adj) == ("iptables", "legacy", 0)
+    assert read.proxy.fast_path
     assert list(map(str, read.proxy.cluster_cidrs)) == ["10.8.0.0/14", "fd00::/56"]
     conntrack = read.conntrack
     assert (conntrack.max_per_core, conntrack.min, conntrack.udp_timeout) == (0, 4_000_000, 45)
@@ -179,7 +181,7 @@ def test_without_the_sysctls_container_nothing_is_privileged():
 
 def test_values_that_an_earlier_release_lacks_have_their_defaults():
     """`helm upgrade --reuse-values` takes no default from this chart's values.yaml."""
-    new = ["nameOverride", "fullnameOverride", "commonLabels", "sysctls", "extraEnv"]
+    new = ["nameOverride", "fullnameOverride", "commonLabels", "sysctls", "extraEnv", "fastPath"]
     assert render(**dict.fromkeys(new), minReadySeconds=None) == render()
 
 
