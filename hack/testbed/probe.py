@@ -176,6 +176,7 @@ def _open(host: Namespace, target: Target, source: str, port: int) -> socket.soc
         sock = host.socket(family, socket.SOCK_DGRAM)
     else:
         sock = host.socket(family, socket.SOCK_STREAM)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _ABORT)
     sock.setblocking(False)
     if source or port:

@@ -82,6 +82,8 @@ class DeadConnections:
         self._checks: dict[tuple[Address, Address], _Check] = {}
         # The Services that had such connections at the last search. None is any deleted one.
         self._affected: set[Key | None] = set()
+        # Whether that search found more connections than could be checked at once.
+        self._some_wait = False
         # When each endpoint last answered a check.
         self._alive: dict[Address, float] = {}
 
@@ -133,8 +135,12 @@ class DeadConnections:
         return dict(orphans.among(self._applied, tcp, local_ips, conntrack.is_labelled))
 
     async def _begin(self, found: dict[Flow, Key | None]) -> None:
-        new = [flow for flow in found if _key(flow) not in self._checks]
+        # One client port can reach an endpoint through two frontends. Their ACKs look alike, so
+        # they take turns.
+        new = list({_key(flow): flow for flow in found if _key(flow) not in self._checks}.values())
         new = random.sample(new, min(len(new), _MAX_CHECKS - len(self._checks)))
+        begun = {flow.connection for flow in (*new, *(c.flow for c in self._checks.values()))}
+        self._some_wait = any(flow.connection not in begun for flow in found)
         changes = {labels.CHECKED: True, labels.ANSWERED_CHECK: False}
         await asyncio.to_thread(conntrack.change_labels, self._family, new, changes)
         self._checks |= {_key(flow): _Check(flow, found[flow], time.monotonic()) for flow in new}
@@ -171,6 +177,8 @@ class DeadConnections:
         for check in (*spared, *dead):
             del self._checks[_key(check.flow)]
         await asyncio.to_thread(self._end, [c.flow for c in spared], [c.flow for c in dead])
+        if dead and self._some_wait:
+            self._wanted.set()
         if in_our_flowtable and self._empty_flowtable:
             await self._empty_flowtable()
         if sequences:

@@ -48,22 +48,26 @@ class Table(side_table.SideTable):
     def __init__(self, family: Family) -> None:
         super().__init__(family, side_table.FAST_PATH, "fast path")
         ip = Field(f"{IP[family]} daddr", family.size, format_ip)
-        port, protocol, device = (
-            Field(name, 4, bytes.hex) for name in ("tcp dport", "meta l4proto", "iif")
-        )
-        key = (ip, port, ip, port, protocol, device, device)
-        self._candidates = side_table.filled_by_packets("candidates", *key, size=_CANDIDATES)
-        self._key = struct.Struct("!" + f"{family.size}sH2x" * 2 + "B3x4s4s")
+        port, device = (Field(name, 4, bytes.hex) for name in ("tcp dport", "iif"))
+        # nft can name five fields of a key, so each protocol has a set for each of the two devices.
+        self._noted = {
+            protocol: [
+                side_table.filled_by_packets(
+                    f"{protocol}-to-{end}", ip, port, ip, port, device, size=_CANDIDATES
+                )
+                for end in ("client", "endpoint")
+            ]
+            for protocol in (Protocol.TCP, Protocol.UDP)
+        }
+        self._key = struct.Struct("!" + f"{family.size}sH2x" * 2 + "4s")
         # The index and name of each hooked device. A pod's name can come back with a new device.
         self._hooked: set[tuple[int, str]] = set()
 
     def candidates(self) -> list[Candidate]:
-        found = []
-        for key, lifetime in self._reader.lifetimes(self._candidates.name).items():
-            if lifetime.age_seconds >= LONG_SECONDS:
-                client, client_port, ip, port, protocol, *devices = self._key.unpack(key)
-                ends = Address(client, client_port), Frontend(ip, Protocol(protocol), port)
-                found.append(Candidate(Connection(*ends), *(NUMBER.unpack(d)[0] for d in devices)))
+        found: list[Candidate] = []
+        for protocol, sets in self._noted.items():
+            clients, endpoints = (self._devices(where.name, protocol) for where in sets)
+            found += (Candidate(c, clients[c], endpoints[c]) for c in clients if c in endpoints)
         return found
 
     def hook(self, names: Iterable[str]) -> None:
@@ -83,6 +87,15 @@ class Table(side_table.SideTable):
             with suppress(OSError):
                 self._link.delete_table()
 
+    def _devices(self, name: str, protocol: Protocol) -> dict[Connection, int]:
+        devices = {}
+        for key, lifetime in self._reader.lifetimes(name).items():
+            if lifetime.age_seconds >= LONG_SECONDS:
+                client, client_port, ip, port, index = self._key.unpack(key)
+                connection = Connection(Address(client, client_port), Frontend(ip, protocol, port))
+                [devices[connection]] = NUMBER.unpack(index)
+        return devices
+
     def _write(self) -> frozenset[str]:
         self._connection.commit(
             [*self._link.create(()), self._link.add_to_flowtable(_FLOWTABLE, ())]
@@ -98,10 +111,13 @@ class Table(side_table.SideTable):
             for end, side in (("s", "src"), ("d", "dst"))
         )
         notes = (
-            f"ct protocol {protocol} ct direction {way} ct status assured add @candidates "
-            f"{{ {ends} . ct protocol . {devices} timeout {_CANDIDATE_SECONDS}s }}"
-            for protocol in (Protocol.TCP, Protocol.UDP)
-            for way, devices in (("original", "iif . oif"), ("reply", "oif . iif"))
+            f"ct protocol {protocol} ct direction {way} ct status assured "
+            + " ".join(
+                f"add @{where.name} {{ {ends} . {device} timeout {_CANDIDATE_SECONDS}s }}"
+                for where, device in zip(sets, devices, strict=True)
+            )
+            for protocol, sets in self._noted.items()
+            for way, devices in (("original", ("iif", "oif")), ("reply", ("oif", "iif")))
         )
         rules = (
             f"ct packets < {LONG_PACKETS} accept",
@@ -112,7 +128,8 @@ class Table(side_table.SideTable):
             f"ct label {labels.JUDGED} accept",
             *notes,
         )
-        return Chain("forward", rules, hook("filter", "forward", _PRIORITY), (self._candidates,))
+        used = tuple(where for sets in self._noted.values() for where in sets)
+        return Chain("forward", rules, hook("filter", "forward", _PRIORITY), used)
 
     @cached_property
     def _reader(self) -> TableLink:

@@ -96,6 +96,20 @@ def test_a_pod_that_vanishes_after_it_has_drained_or_while_kproxy_is_down_is_not
     wait_for_resets(flows[1])
 
 
+@pytest.mark.long
+@in_one_setup
+def test_two_connections_from_one_port_to_one_pod_are_both_reset(cluster):
+    with cluster.batch():
+        services = [cluster.service("b1") for _ in range(2)]
+    flows = [cluster.flow("pod", each.cluster_ip, source_port=9999) for each in services]
+    assert {answer.outcome for answer in ask_all(flows, wait.DEADLINE)} == {"b1"}
+    cut_off(cluster, "b1")
+    with cluster.batch():
+        for each in services:
+            each.set_endpoints("a1")
+    wait_for_resets(flows)
+
+
 @in_one_setup
 def test_a_new_pod_at_the_address_resets_them_itself(cluster):
     web, b1 = cluster.service("b1"), cluster.network["b1"]

@@ -26,8 +26,7 @@ TCP_AND_UDP = [objects.port(80, "TCP", "tcp"), objects.port(80, "UDP", "udp")]
 WATCH = """table inet neighbour {
     set seen { type inet_service; flags dynamic; }
     chain forward { type filter hook forward priority 0;
-        ct protocol tcp add @seen { ct original proto-src }
-        ct protocol udp add @seen { ct original proto-src }
+        meta l4proto { tcp, udp } add @seen { th sport } add @seen { th dport }
     }
 }"""
 
