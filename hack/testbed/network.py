@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from enum import StrEnum
 from ipaddress import ip_network
+from itertools import permutations
 from pathlib import Path
 from socket import AF_INET, AF_INET6
 from typing import Self
@@ -62,6 +63,7 @@ _SYSCTLS = {
     "ipv4/conf/all/route_localnet": 0,
     "ipv4/ip_forward": 0,
 }
+_TUNNEL = {IPV4: "172.19.0.0/24", IPV6: "fd00:172:19::/64"}
 _GATEWAY_MAC, _NOBODY_MAC = "02:00:00:00:00:01", "02:00:00:00:00:fe"
 _FORWARDING = {"ipv4/ip_forward": 1, "ipv6/conf/all/forwarding": 1}
 _REFUSE_TO_ROUTE = """
@@ -176,16 +178,14 @@ class Network:
 
     def use_vxlan(self) -> None:
         """Carry the pods' traffic between the nodes in a tunnel, whose MTU is 1450."""
-        for node, peer in (self.nodes, reversed(self.nodes)):
-            ends = f"local {node.addresses[IPV4]} remote {peer.addresses[IPV4]}"
-            own, theirs = nth(node.pod_cidrs, 2), nth(peer.pod_cidrs, 2)
+        ends = [(node, nth(_TUNNEL, number)) for number, node in enumerate(self.nodes, start=1)]
+        for (node, own), (peer, theirs) in permutations(ends):
+            outer = f"local {node.addresses[IPV4]} remote {peer.addresses[IPV4]}"
             node.ip(
-                f"link add vxlan0 up type vxlan id 1 dstport 4789 dev eth0 {ends}",
-                *(f"address add {address} dev vxlan0" for address in own.values()),
-                *(
-                    f"route replace {peer.pod_cidrs[f]} via {theirs[f]} dev vxlan0 onlink"
-                    for f in Family
-                ),
+                f"link add vxlan0 up type vxlan id 1 dstport 4789 dev eth0 {outer}",
+                f"address add {own[IPV4]}/24 dev vxlan0",
+                f"address add {own[IPV6]}/64 dev vxlan0",
+                *(f"route replace {peer.pod_cidrs[f]} via {theirs[f]}" for f in Family),
             )
 
     def _adopt(self, host: Host) -> Host:

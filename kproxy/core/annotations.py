@@ -69,14 +69,14 @@ class ServiceOptions(Struct, frozen=True, kw_only=True, gc=False):
     """What a Service's annotations ask for. `ServiceInfo` inherits these fields."""
 
     algorithm: Algorithm
-    locality: LocalityWeights | None
-    port_ranges: tuple[PortRange, ...]
+    locality: LocalityWeights | None = None
+    port_ranges: tuple[PortRange, ...] = ()
     # Whether `--endpoint-health` and `--fast-path` apply to it.
-    health_checked: bool
-    fast_path: bool
+    health_checked: bool = True
+    fast_path: bool = True
     # The names of the Services that share its new connections, each with its share.
-    backends: tuple[tuple[str, int], ...]
-    drain: Drain | None
+    backends: tuple[tuple[str, int], ...] = ()
+    drain: Drain | None = None
 
 
 class Annotations:
@@ -86,10 +86,13 @@ class Annotations:
         self, values: Mapping[str, str], warnings: list[WarningEvent], slice_name: str = ""
     ) -> None:
         self._values, self._warnings, self._slice_name = values, warnings, slice_name
-        if ours := [name for name in values if _MEANT_FOR_US.match(name)]:
-            self._check_names(sorted(ours)[: limits.WARNINGS])
+        self._ours = list(filter(_MEANT_FOR_US.match, values))
+        if self._ours:
+            self._check_names(sorted(self._ours)[: limits.WARNINGS])
 
     def service_options(self, default: Algorithm) -> ServiceOptions:
+        if not self._ours:
+            return ServiceOptions(algorithm=default)
         return ServiceOptions(
             algorithm=self.algorithm(default),
             locality=self.locality_weights(),

@@ -77,8 +77,10 @@ class Applied(Struct, frozen=True):
         def derived(
             known: HashTrieMap[Key, _T], derive: Callable[[ServicePlan], _T | None]
         ) -> HashTrieMap[Key, _T]:
-            return _updated(known, {key: derive(p) if p else None for key, p in plans.items()})
+            values = {key: value for key, p in plans.items() if p and (value := derive(p))}
+            return _updated(known, dict.fromkeys(plans) | values if known else values)
 
+        may_eject = self.ejected or health
         health_checks = derived(self.health_checks, _health_check_port)
         ports = self.health_check_ports
         if health_checks is not self.health_checks:
@@ -93,7 +95,7 @@ class Applied(Struct, frozen=True):
             ports,
             health_checks,
             derived(self.least_connections, lambda plan: any(counted_pools(plan))),
-            derived(self.ejected, ServicePlan.ejected_ips),
+            derived(self.ejected, ServicePlan.ejected_ips) if may_eject else self.ejected,
             derived(self.fast_path, _for_fast_path) if node.fast_path else self.fast_path,
             health,
         )

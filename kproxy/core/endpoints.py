@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from datetime import datetime
+from functools import lru_cache
 from operator import attrgetter
 from sys import intern
 from typing import TypeAlias
@@ -18,7 +19,7 @@ from kproxy.core.plan import WarningEvent
 
 TRIGGER_TIME_ANNOTATION = "endpoints.kubernetes.io/last-change-trigger-time"
 _NAME = attrgetter("name")
-_POD_ID_SIZE = 4
+_POD_ID_SIZE, _FEW_PORTS = 4, 8
 
 
 class Endpoint(Struct, frozen=True, gc=False):
@@ -88,11 +89,8 @@ def _owner(endpoint_slice: EndpointSlice, family: Family) -> Key | None:
 
 def _slice_info(endpoint_slice: EndpointSlice, family: Family) -> SliceInfo:
     name, size = endpoint_slice.metadata.name, family.size
-    ports = tuple(
-        (intern(port.name), PROTOCOLS[port.protocol], port.port)
-        for port in endpoint_slice.ports or ()
-        if port.name is not None and port.port and is_port(port.port) and port.protocol in PROTOCOLS
-    )
+    listed = endpoint_slice.ports or ()
+    ports = (_common_ports if len(listed) <= _FEW_PORTS else _usable_ports)(listed)
     endpoints: list[Endpoint] = []
     pods: list[str] = []
     warnings: list[WarningEvent] = []
@@ -125,6 +123,18 @@ def _slice_info(endpoint_slice: EndpointSlice, family: Family) -> SliceInfo:
     if weight is not None:
         endpoints = [WeightedEndpoint(**asdict(each), weight=weight) for each in endpoints]
     return SliceInfo(name, ports, tuple(endpoints), tuple(warnings), b"".join(map(pod_id, pods)))
+
+
+def _usable_ports(ports: tuple[objects.EndpointPort, ...]) -> tuple[tuple[str, Protocol, int], ...]:
+    return tuple(
+        (intern(port.name), PROTOCOLS[port.protocol], port.port)
+        for port in ports
+        if port.name is not None and port.port and is_port(port.port) and port.protocol in PROTOCOLS
+    )
+
+
+# Many slices list the same few ports, and can share one tuple.
+_common_ports = lru_cache(maxsize=256)(_usable_ports)
 
 
 def _names(hints: tuple[objects.Hint, ...]) -> tuple[str, ...]:

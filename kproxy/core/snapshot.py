@@ -51,7 +51,8 @@ def encode_service(service: Service) -> bytes:
     """What the commands read of a Service, in a form that takes little memory."""
     metadata = service.metadata
     brief = ObjectMeta(metadata.name, metadata.namespace, labels=metadata.labels)
-    return msgpack.encode(replace(service, metadata=brief))
+    # The encoder's own result keeps the spare room that it grew into, so it is copied.
+    return bytes(memoryview(msgpack.encode(Service(brief, service.spec, service.status))))
 
 
 def decode_service(encoded: bytes) -> Service:

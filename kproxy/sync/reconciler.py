@@ -65,8 +65,10 @@ class Reconciler:
         """Take in a batch, and make one attempt to write all that is pending."""
         self._pending.update(self._planner.apply(batch), self._planner.resliced(batch))
         before = self.applied or Applied(batch.node)
-        desired = {key: self._desired(batch.node, key) for key in sorted(self._pending)}
-        pairs = (Change(before.plans.get(key), plan) for key, plan in desired.items())
+        pairs = (
+            Change(before.plans.get(key), self._desired(batch.node, key))
+            for key in sorted(self._pending)
+        )
         changes = [change for change in pairs if change.before != change.after]
         # A refused Service keeps the slices of its older rules, if it has any.
         kept = {key for key in self._refused if key in before.slices}

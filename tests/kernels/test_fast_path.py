@@ -107,7 +107,7 @@ def test_only_long_service_connections_are_offloaded(cluster):
     with cluster.batch():
         web = cluster.service("b1", families=BOTH, ports=TCP_AND_UDP, type="NodePort")
         near = cluster.service("a1")
-        exempt = annotate(cluster.service("b1", type="NodePort"), "fast-path", "off")
+        exempt = annotate(cluster.service("b1", families=BOTH, type="NodePort"), "fast-path", "off")
         dns = cluster.service("b1", ports=[objects.port(53, "UDP")])
     fast = opened(cluster, web, "pod", "outside") + opened(cluster, near, "pod")
     slow = opened(cluster, exempt, "pod") + opened(cluster, dns, "pod")
@@ -120,7 +120,7 @@ def test_only_long_service_connections_are_offloaded(cluster):
 
     annotate(web, "fast-path", "off")
     annotate(exempt, "fast-path", None)
-    expect(node, fast=[fast[-1], *slow[:2]], slow=fast[:-1])
+    expect(node, fast=[fast[-1], *slow[:4]], slow=fast[:-1])
     assert answers(fast[:-1]) == {"b1"}
 
 

@@ -108,7 +108,8 @@ class NftablesBackend:
                     self._table = self._replace(node, plans, str(error))
             self._link(STAND_IN).delete_table()
         self._skeleton_checked = self._audited = foreign_commits
-        return had - {each.frontend for plan in plans.values() for _, each in plan.frontends()}
+        kept = (each.frontend for plan in plans.values() for _, each in plan.frontends())
+        return had.difference(kept) if had else had
 
     def sync(self, changes: Sequence[Change]) -> None:
         assert self._table, "sync needs a resync first"

@@ -9,6 +9,7 @@ A repeated field is read as `field[:]`, which is faster than iterating over it.
 import time
 from collections.abc import Callable
 from functools import lru_cache
+from sys import intern
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -41,7 +42,7 @@ def _name(data: bytes) -> Metadata:
 def _metadata(meta: Any) -> objects.ObjectMeta:
     return objects.ObjectMeta(
         name=meta.name,
-        namespace=meta.namespace,
+        namespace=intern(meta.namespace),
         uid=meta.uid,
         resource_version=meta.resource_version,
         creation_timestamp=_time(meta.creation_timestamp),
