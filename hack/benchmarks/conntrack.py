@@ -18,7 +18,9 @@ from hack.testbed.probe import Flow, ask_all
 from hack.testbed.proxy import UNSET, AnySetup, Implementation, Setup
 from hack.testbed.services import Service
 
-CLIENTS, FLOWS_EACH, SAMPLED = ("pod", "a2", "a3", "outside"), 25_000, 20
+CLIENTS, FLOWS_EACH, SAMPLED = ("pod", "a3", "outside", "stranger"), 25_000, 20
+# The first endpoint of each case's Service.
+PODS = ("a1", "b1", "a2")
 # Beyond the ports of the test bed's own flows.
 _FIRST_PORT = 33_000
 _PATIENCE, _LIMIT = 0.002, 100
@@ -50,12 +52,12 @@ def measure(cluster: Cluster) -> list[float]:
     node = cluster.proxy.node
     node.sysctl({f"netfilter/nf_conntrack_udp_timeout{kind}": 600 for kind in ("", "_stream")})
     with cluster.batch():
-        services = [cluster.service("b1", ports=[objects.port(53, "UDP")]) for _ in CASES]
+        services = [cluster.service(pod, ports=[objects.port(53, "UDP")]) for pod in PODS]
     flows = [
         [cluster.flow("pod", service.cluster_ip) for _ in range(count)]
         for service, count in zip(services, (1, SAMPLED, 1), strict=True)
     ]
-    wait.eventually(lambda: {each.outcome() for each in itertools.chain(*flows)}, {"b1"})
+    wait.eventually(lambda: {each.outcome() for each in itertools.chain(*flows)}, {*PODS})
     try:
         crowd(cluster, services[1])
         if (entries := int(node.run("conntrack", "--count"))) < len(CLIENTS) * FLOWS_EACH:

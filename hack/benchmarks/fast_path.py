@@ -47,8 +47,8 @@ def round_trip(client: socket.socket, server: socket.socket) -> None:
     client.recv(1)
 
 
-def measure(cluster: Cluster) -> tuple[float, float]:
-    """A one-byte round trip on a long connection, and a whole connection of one round trip."""
+def measure(cluster: Cluster) -> tuple[float, float, float]:
+    """A round trip on a long connection; a short connection alone; one beside the long one."""
     with cluster.batch():
         service = cluster.service()
         service.set_endpoints("b1", ports=[objects.port(PORT)])
@@ -62,18 +62,15 @@ def measure(cluster: Cluster) -> tuple[float, float]:
             with listener.accept()[0] as server:
                 round_trip(client, server)
 
-    with (
-        listener,
-        cluster.network["pod"].entered(),
-        socket.create_connection(target) as client,
-        listener.accept()[0] as server,
-    ):
-        warm = time.monotonic() + _WARM_UP_SECONDS
-        while time.monotonic() < warm:
-            round_trip(client, server)
-            time.sleep(0.01)
-        # The short connections cross the devices that the long one has had hooked.
-        return instructions(lambda: round_trip(client, server)), instructions(short)
+    with listener, cluster.network["pod"].entered():
+        alone = instructions(short)
+        with socket.create_connection(target) as client, listener.accept()[0] as server:
+            warm = time.monotonic() + _WARM_UP_SECONDS
+            while time.monotonic() < warm:
+                round_trip(client, server)
+                time.sleep(0.01)
+            # These short connections cross the devices that the long one has had hooked.
+            return instructions(lambda: round_trip(client, server)), alone, instructions(short)
 
 
 def in_guest(folder: Path) -> None:
@@ -82,11 +79,12 @@ def in_guest(folder: Path) -> None:
         for name, (implementation, setup, flags) in PEERS.items():
             with Cluster(control_plane, implementation, setup, Path(logs, name), flags) as cluster:
                 cluster.use_node_b(*flags)
-                results[name] = long, short = measure(cluster)
-            print(f"{name}: round trip {long:,.0f}, short connection {short:,.0f}", flush=True)
+                results[name] = measure(cluster)
+            print(f"{name}:", *(f"{each:,.0f}" for each in results[name]), flush=True)
     theirs, off, on = results.values()
-    print(f"--fast-path: a round trip takes {on[0] / theirs[0]:.2f} of kube-proxy's")
-    print(f"--fast-path: a short connection takes {on[1] / off[1]:.3f} of what it does without")
+    print(f"A round trip with --fast-path takes {on[0] / theirs[0]:.3f} of kube-proxy's.")
+    print(f"A short connection takes {on[1] / off[1]:.3f} of what it does without,")
+    print(f"and {on[2] / off[2]:.3f} beside a long one.")
 
 
 def main() -> int:

@@ -22,11 +22,11 @@ class FastPathPolicy:
         )
         self._endpoints = {each for plan in plans for each in plan.local_endpoints} - self.exempt
 
-    def allows(self, flow: Flow, local_ips: Container[bytes], *, from_local_pod: bool) -> bool:
+    def allows(self, flow: Flow, local_ips: Container[bytes], *, between_local_pods: bool) -> bool:
         destination = flow.destination
         if not flow.translated:
             # Another node may have translated it. A pod here would have used a frontend here.
-            return destination in self._endpoints and not from_local_pod
+            return destination in self._endpoints and not between_local_pods
         served = self._applied.frontend_at(destination, local_ips)
         # Endpoint health has to see each DNS query and its answer.
         is_dns = destination.protocol is Protocol.UDP and destination.port == DNS_PORT

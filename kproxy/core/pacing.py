@@ -74,12 +74,13 @@ class CpuBudget:
 
     _SAVED_SECONDS = 10.0
 
-    def __init__(self, share: float) -> None:
-        self._share, self._paid_until = share, float("-inf")
+    def __init__(self, share: float, max_rest: float = float("inf")) -> None:
+        self._share, self._max_rest, self._paid_until = share, max_rest, float("-inf")
 
     def rest(self, now: float, cost: float) -> float:
         """How long to wait after a run that has used this much CPU time."""
-        self._paid_until = max(self._paid_until, now - self._SAVED_SECONDS) + cost / self._share
+        due = max(self._paid_until, now - self._SAVED_SECONDS) + cost / self._share
+        self._paid_until = min(due, now + self._max_rest)
         return max(self._paid_until - now, 0)
 
 

@@ -26,11 +26,11 @@ class Devices:
         if is_old or names != dict(socket.if_nameindex()):
             self._links, self._read_at = links(), time.monotonic()
 
-    def can_offload(self, to_client: int, to_endpoint: int) -> bool:
+    def can_offload(self, indexes: set[int]) -> bool:
         """A connection within one bridge is not routed, though netfilter sees it as forwarded."""
-        if to_client not in self._links or to_endpoint not in self._links:
+        if not indexes <= self._links.keys():
             return False
-        return to_client != to_endpoint or self._links[to_client].kind != "bridge"
+        return [self._links[index].kind for index in indexes] != ["bridge"]
 
     def leads_to_pods(self, index: int) -> bool:
         """On a node that is a container, only its address tells the uplink from a pod's link."""

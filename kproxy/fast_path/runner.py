@@ -2,12 +2,16 @@
 
 import asyncio
 import logging
+import time
+from collections.abc import Collection
 
 from kproxy.backends import labels
 from kproxy.core.applied import Applied, Synced
 from kproxy.core.fast_path import FastPathPolicy
 from kproxy.core.flows import Flow
+from kproxy.core.frontends import FrontendIndex
 from kproxy.core.net import Family
+from kproxy.core.pacing import CpuBudget
 from kproxy.core.plan import OFFLOAD_LABEL, Frontend
 from kproxy.errors import KproxyError
 from kproxy.fast_path.devices import Devices
@@ -20,6 +24,8 @@ from kproxy.worker import Worker
 log = logging.getLogger(__name__)
 
 _PERIOD_SECONDS, _RETRY_SECONDS = 0.5, 10
+# The largest share of the time that steps take.
+_SHARE = 0.2
 
 
 class FastPath:
@@ -43,23 +49,28 @@ class FastPath:
         await self._worker.run(self.table.install)
 
     async def run(self) -> None:
-        judged_by, policy = None, None
+        judged_by, policy, budget, rest = None, None, CpuBudget(_SHARE, _RETRY_SECONDS), 0.0
         while True:
-            await asyncio.sleep(_PERIOD_SECONDS)
+            await asyncio.sleep(max(rest, _PERIOD_SECONDS))
             if not (self._applied and self._applied.plans and self.table.chains):
                 continue
             if policy is None or judged_by is not self._applied:
                 judged_by, policy = self._applied, FastPathPolicy(self._applied)
+            started = time.monotonic()
             try:
                 await self._step(policy)
+                rest = budget.rest(now := time.monotonic(), now - started)
             except (KproxyError, OSError) as error:
                 log.warning("cannot offload %s connections: %s", self._family, error)
-                await asyncio.sleep(_RETRY_SECONDS)
+                rest = _RETRY_SECONDS
 
     async def _step(self, policy: FastPathPolicy) -> None:
         if policy.exempt != self._exempt:
-            await asyncio.to_thread(self._clear_labels)
-            await self.empty()
+            # After a failure here, every connection is judged again.
+            earlier, self._exempt = self._exempt, None
+            changed = None if earlier is None else earlier ^ policy.exempt
+            if await asyncio.to_thread(self._clear_labels, changed) or changed is None:
+                await self.empty()
             self._exempt = policy.exempt
         allowed, devices = await asyncio.to_thread(self._judge, policy)
         if allowed:
@@ -70,7 +81,7 @@ class FastPath:
     def _judge(self, policy: FastPathPolicy) -> tuple[list[Flow], set[str]]:
         """Label the candidates that stay out; return the others, and the devices that they need."""
         assert self._applied
-        candidates = {each.connection: each for each in self.table.candidates()}
+        candidates = self.table.candidates()
         found = conntrack.find(self._family, candidates).values() if candidates else ()
         flows = [
             f for f in found if conntrack.is_active(f) and not conntrack.has_label(f, labels.JUDGED)
@@ -81,12 +92,12 @@ class FastPath:
         devices.refresh(self._applied.node.primary_ip)
         allowed, declined, indexes = [], [], set()
         for flow in flows:
-            _, to_client, to_endpoint = candidates[flow.connection]
-            if devices.can_offload(to_client, to_endpoint) and policy.allows(
-                flow, local_ips, from_local_pod=devices.leads_to_pods(to_client)
+            used = candidates[flow.connection]
+            if devices.can_offload(used) and policy.allows(
+                flow, local_ips, between_local_pods=all(map(devices.leads_to_pods, used))
             ):
                 allowed.append(flow)
-                indexes |= {to_client, to_endpoint}
+                indexes |= used
             else:
                 declined.append(flow)
         conntrack.change_labels(self._family, declined, {labels.JUDGED: True})
@@ -97,10 +108,18 @@ class FastPath:
         if self._sizes:
             self._sizes.follow(flow.connection for flow in flows if flow.translated)
 
-    def _clear_labels(self) -> None:
-        """Have every connection judged again."""
-        if self._sizes:
+    def _clear_labels(self, changed: Collection[Frontend] | None) -> bool:
+        """Have the connections to these places, or all, judged again; say if any was offloaded."""
+        assert self._applied
+        node, local_ips = self._applied.node, LazyLocalIps(self._family)
+        places = FrontendIndex[bool]().changed(dict.fromkeys(changed or (), True))
+        judged = [
+            flow
+            for flow in conntrack.all_flows(self._family)
+            if changed is None or places.find(flow.destination, node, local_ips)
+            if conntrack.has_label(flow, labels.JUDGED)
+        ]
+        if self._sizes and judged:
             self._sizes.settle()
-        every = conntrack.all_flows(self._family)
-        judged = (flow for flow in every if conntrack.has_label(flow, labels.JUDGED))
         conntrack.change_labels(self._family, judged, {labels.JUDGED: False, OFFLOAD_LABEL: False})
+        return any(conntrack.has_label(flow, OFFLOAD_LABEL) for flow in judged)

@@ -5,7 +5,6 @@ import struct
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
 
 from kproxy.backends import labels, side_table
 from kproxy.core.flows import Connection
@@ -19,18 +18,10 @@ from kproxy.netfilter.nft.objects import IP, NUMBER, Chain, Field, hook
 # A connection is long once it has had this many packets, and is still open this much later.
 LONG_PACKETS, LONG_SECONDS = 100, 1
 # These bound the daemon's work. A connection that finds no room is noted by a later packet.
-_CANDIDATES, _CANDIDATE_SECONDS = 2048, 3
+_CANDIDATES, _CANDIDATE_SECONDS = 4096, 3
 _FLOWTABLE = "flows"
 # The chain comes after the firewalls, so that only a packet which they accept can offload.
 _PRIORITY = 1000
-
-
-class Candidate(NamedTuple):
-    """A long connection, and the indexes of the devices that lead to its two ends."""
-
-    connection: Connection
-    to_client: int
-    to_endpoint: int
 
 
 def why_unsupported() -> str:
@@ -49,13 +40,13 @@ class Table(side_table.SideTable):
         super().__init__(family, side_table.FAST_PATH, "fast path")
         ip = Field(f"{IP[family]} daddr", family.size, format_ip)
         port, device = (Field(name, 4, bytes.hex) for name in ("tcp dport", "iif"))
-        # nft can name five fields of a key, so each protocol has a set for each of the two devices.
+        # nft can name five fields of a key, so each protocol has a set for each side of the node.
         self._noted = {
             protocol: [
                 side_table.filled_by_packets(
-                    f"{protocol}-to-{end}", ip, port, ip, port, device, size=_CANDIDATES
+                    f"{protocol}-{side}", ip, port, ip, port, device, size=_CANDIDATES
                 )
-                for end in ("client", "endpoint")
+                for side in ("in", "out")
             ]
             for protocol in (Protocol.TCP, Protocol.UDP)
         }
@@ -63,11 +54,16 @@ class Table(side_table.SideTable):
         # The index and name of each hooked device. A pod's name can come back with a new device.
         self._hooked: set[tuple[int, str]] = set()
 
-    def candidates(self) -> list[Candidate]:
-        found: list[Candidate] = []
+    def candidates(self) -> dict[Connection, set[int]]:
+        """The long connections, each with the indexes of its devices.
+
+        A flowtable sends replies back by the device on which the client's packets arrive. So a
+        connection counts only if its packets have left by the same devices that they came by.
+        """
+        found: dict[Connection, set[int]] = {}
         for protocol, sets in self._noted.items():
-            clients, endpoints = (self._devices(where.name, protocol) for where in sets)
-            found += (Candidate(c, clients[c], endpoints[c]) for c in clients if c in endpoints)
+            inward, outward = (self._devices(where.name, protocol) for where in sets)
+            found |= {each: used for each, used in inward.items() if used == outward.get(each)}
         return found
 
     def hook(self, names: Iterable[str]) -> None:
@@ -87,13 +83,13 @@ class Table(side_table.SideTable):
             with suppress(OSError):
                 self._link.delete_table()
 
-    def _devices(self, name: str, protocol: Protocol) -> dict[Connection, int]:
-        devices = {}
+    def _devices(self, name: str, protocol: Protocol) -> dict[Connection, set[int]]:
+        devices: dict[Connection, set[int]] = {}
         for key, lifetime in self._reader.lifetimes(name).items():
             if lifetime.age_seconds >= LONG_SECONDS:
                 client, client_port, ip, port, index = self._key.unpack(key)
                 connection = Connection(Address(client, client_port), Frontend(ip, protocol, port))
-                [devices[connection]] = NUMBER.unpack(index)
+                devices.setdefault(connection, set()).update(NUMBER.unpack(index))
         return devices
 
     def _write(self) -> frozenset[str]:
@@ -110,14 +106,12 @@ class Table(side_table.SideTable):
             f"ct original {IP[self._family]} {end}addr . ct original proto-{side}"
             for end, side in (("s", "src"), ("d", "dst"))
         )
+        timeout = f"timeout {_CANDIDATE_SECONDS}s"
         notes = (
-            f"ct protocol {protocol} ct direction {way} ct status assured "
-            + " ".join(
-                f"add @{where.name} {{ {ends} . {device} timeout {_CANDIDATE_SECONDS}s }}"
-                for where, device in zip(sets, devices, strict=True)
-            )
-            for protocol, sets in self._noted.items()
-            for way, devices in (("original", ("iif", "oif")), ("reply", ("oif", "iif")))
+            f"ct protocol {protocol} ct status assured "
+            f"add @{inward.name} {{ {ends} . iif {timeout} }} "
+            f"add @{outward.name} {{ {ends} . oif {timeout} }}"
+            for protocol, (inward, outward) in self._noted.items()
         )
         rules = (
             f"ct packets < {LONG_PACKETS} accept",

@@ -6,6 +6,8 @@ kernels invert the test of an IPv6 address, so no such filter is used until it h
 """
 
 import errno
+import os
+import re
 import struct
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -76,6 +78,8 @@ def statistics() -> Statistics:
 
 def flows(family: Family, wanted: Selector, *, unanswered: bool = False) -> Iterator[Flow]:
     """The selected entries in every zone, and perhaps others of their protocol."""
+    if wanted.end is End.TARGET and _misreads_targets():
+        wanted = Selector(wanted.protocol)
     if family is Family.IPV6 and wanted.ip and _inverts_addresses(wanted.protocol):
         wanted = wanted._replace(ip=b"")
     filters = _matching(family, wanted) + _with_status(0, mask=_SEEN_REPLY) * unanswered
@@ -166,8 +170,10 @@ def find(family: Family, connections: Iterable[Connection]) -> dict[Connection, 
         for each in connections:
             request = netlink.message(_GET, netlink.ACK, netlink.NFPROTO[family], _tuple(each))
             with suppress(FileNotFoundError):
+                # The kernel also finds an entry whose replies have these addresses.
                 for flow in parse(family, socket.query(request)):
-                    found[each] = flow
+                    if flow.connection == each:
+                        found[each] = flow
     return found
 
 
@@ -288,6 +294,11 @@ def _matching(family: Family, *selectors: Selector) -> bytes:
         # A tuple's flags have the same attribute number as the tuple.
         all_flags.append(attribute(kind, struct.pack("=I", flags)))
     return b"".join((*tuples, nested(_FILTER, *all_flags)))
+
+
+def _misreads_targets() -> bool:
+    """Before Linux 5.16, a filter on the reply's tuple can match nothing. No dump can show that."""
+    return [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]] < [5, 16]
 
 
 def _inverts_addresses(protocol: Protocol) -> bool:

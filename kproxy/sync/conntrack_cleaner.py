@@ -53,7 +53,8 @@ class _Queue:
     """Work that is done one pass at a time, within a share of a core."""
 
     def __init__(self, share: float, min_rest: float, max_batches: int | None = None) -> None:
-        self.budget, self.min_rest, self.max_batches = CpuBudget(share), min_rest, max_batches
+        self.budget = CpuBudget(share, _MAX_REST_SECONDS)
+        self.min_rest, self.max_batches = min_rest, max_batches
         self.work, self.wanted = _Work(), asyncio.Event()
         # When the running pass began its current batch.
         self.busy_since: float | None = None
@@ -84,7 +85,7 @@ class ConntrackCleaner:
         self._sync_ended = threading.Event()
         self._sync_ended.set()
         self._stopped = False
-        self._quick = _Queue(share=0.1, min_rest=0.02, max_batches=_QUICK_BATCHES)
+        self._quick = _Queue(share=0.1, min_rest=0.002, max_batches=_QUICK_BATCHES)
         # Its passes read all the entries of a protocol.
         self._slow = _Queue(share=0.15, min_rest=0.2)
 
@@ -164,8 +165,7 @@ class ConntrackCleaner:
                 log.warning(text, self._family, error, rest)
             else:
                 retry = _FIRST_RETRY_SECONDS
-                # A pass that is very long must not stop all others for several times as long.
-                rest = min(queue.budget.rest(time.monotonic(), cost), _MAX_REST_SECONDS)
+                rest = queue.budget.rest(time.monotonic(), cost)
             await asyncio.sleep(max(rest, queue.min_rest))
 
     async def _pass(self, queue: _Queue) -> float:

@@ -21,9 +21,9 @@ def policy(*plans):
     return FastPathPolicy(syncs(*((None, each) for each in plans)).applied)
 
 
-def allows(judge, destination, *, from_local_pod=False, target=POD):
+def allows(judge, destination, *, between_local_pods=False, target=POD):
     flow = Flow(parse_ip("10.244.2.9"), 40000, destination, target, True)
-    return judge.allows(flow, {AT_NODE.ip}, from_local_pod=from_local_pod)
+    return judge.allows(flow, {AT_NODE.ip}, between_local_pods=between_local_pods)
 
 
 @pytest.mark.parametrize(
@@ -32,13 +32,13 @@ def allows(judge, destination, *, from_local_pod=False, target=POD):
 )
 def test_a_translated_flow_needs_a_frontend_that_is_not_exempt(destination, allowed):
     judge = policy(plan(WEB, NODE_PORT), plan(DNS), plan(OTHER, fast_path=False))
-    assert allows(judge, destination, from_local_pod=True) == allowed
+    assert allows(judge, destination, between_local_pods=True) == allowed
 
 
 def test_an_untranslated_flow_must_come_from_elsewhere_to_an_endpoints_port():
     judge = policy(plan(WEB))
     assert allows(judge, AT_POD)
-    assert not allows(judge, AT_POD, from_local_pod=True)
+    assert not allows(judge, AT_POD, between_local_pods=True)
     assert not allows(judge, replace(AT_POD, protocol=Protocol.TCP))
     assert not allows(judge, WEB, target=endpoint("10.96.0.1", 80))
     assert not allows(policy(plan(WEB), plan(OTHER, fast_path=False)), AT_POD)

@@ -1,6 +1,6 @@
 import pytest
 
-from kproxy.core.pacing import BURST, MAX_GAP, MIN_GAP, LogLimiter, Pacer, RepairLimiter
+from kproxy.core.pacing import BURST, MAX_GAP, MIN_GAP, CpuBudget, LogLimiter, Pacer, RepairLimiter
 
 
 def delays(pacer, count, *, quiet, duration=0.001):
@@ -75,3 +75,9 @@ def test_log_lines_are_limited_by_subject_and_in_all_and_the_rest_are_counted():
     ]
     assert limiter.admit(59, "c") is None
     assert limiter.admit(60, "a") == " (2 more not logged)"
+
+
+def test_a_cpu_budget_saves_up_and_its_debt_has_a_limit():
+    budget = CpuBudget(0.1, max_rest=5)
+    assert [budget.rest(100, cost) for cost in (0.5, 0.5, 0.25, 60)] == [0, 0, 2.5, 5]
+    assert budget.rest(105, 0.125) == 1.25

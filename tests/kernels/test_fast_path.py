@@ -228,6 +228,22 @@ def test_doctor_names_the_neighbour(cluster):
     ) in " ".join(output.split())
 
 
+def test_a_connection_whose_replies_take_another_device_keeps_the_ordinary_path(cluster):
+    node, client, web = cluster.proxy.node, cluster.network["stranger"], cluster.service("a1")
+    node.ip(f"link add second up type veth peer name second netns {client.path}")
+    cluster.defer(node.ip, "link delete second")
+    client.ip(
+        "link set second up",
+        f"route add {web.cluster_ip.address} via {node.addresses[IPV4]} dev second onlink",
+    )
+    node.ip(f"address add {node.addresses[IPV4]}/32 dev second")
+    uneven = cluster.flow("stranger", web.cluster_ip, source=client.addresses[IPV4])
+    even = cluster.flow("outside", web.cluster_ip)
+    wait.eventually(lambda: seen(node, [uneven, even]), [(uneven.source, uneven.target)])
+    assert not conntrack.has_label(entries(node, [uneven])[0], labels.JUDGED)
+    assert answers([uneven]) == {"a1"}
+
+
 def test_pods_come_and_go(cluster):
     node, web = cluster.proxy.node, cluster.service("b1")
     for number in range(2):

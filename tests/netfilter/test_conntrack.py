@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from kproxy.core.flows import End, Selector
+from kproxy.core.flows import Connection, End, Selector
 from kproxy.core.net import Family, Protocol, parse_ip
 from kproxy.core.plan import TRANSLATED_LABEL
 from kproxy.netfilter import conntrack
@@ -53,8 +53,16 @@ def test_a_selector_misses_no_flow_on_any_kernel(node, ip_family, vip, here):
     }
     for wanted, numbers in expected.items():
         found = set(ports(conntrack.flows(ip_family, wanted)))
-        # A kernel that inverts IPv6 addresses is asked only for the port.
-        assert found == numbers if ip_family is V4 or wanted.port else found >= numbers
+        # A kernel that misreads a part of the filter is not given that part.
+        is_exact = wanted.end is End.DESTINATION and (ip_family is V4 or wanted.port)
+        assert found == numbers if is_exact else found >= numbers
+
+
+def test_an_entry_is_not_found_by_its_replies(node):
+    send(node, "192.0.2.1", 55)
+    [flow] = conntrack.all_flows(V4)
+    back = Connection(flow.target, frontend("192.0.2.1", flow.source_port))
+    assert list(conntrack.find(V4, [flow.connection, back])) == [flow.connection]
 
 
 @both_families
