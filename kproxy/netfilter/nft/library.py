@@ -66,6 +66,9 @@ class Library:
             file.flush()
             self._nft.set_dry_run(check_only)
             status, output, errors = self._nft.cmd_from_file(f"/proc/self/fd/{file.fileno()}")
+        # The context keeps the chains and sets that it has read, which take megabytes, until a
+        # command fails. This one is a syntax error. Closing it would wait for an RCU grace period.
+        self._nft.cmd("}")
         if status:
             raise ScriptError(errors)
         return str(output)
