@@ -17,17 +17,17 @@ from hack.benchmarks.results import (
 from hack.benchmarks.workload import Size
 from hack.testbed.proxy import Setup
 
-_MIX_FIGURES = ("cold", "update", "big", "sticky", "steady_memory", "peak_memory")
+_MIX_FIGURES = ("cold", "update", "big", "sticky", "add", "steady_memory", "peak_memory")
 # How many times better than the kube-proxy mode that is best at that figure.
 _LEADS: dict[Size, dict[str, float]] = {
-    MIX: dict(zip(_MIX_FIGURES, (1.3, 30, 20, 20, 1.5, 2), strict=True)),
-    LARGE_MIX: dict(zip(_MIX_FIGURES, (2.5, 200, 100, 100, 3, 3.5), strict=True)),
+    MIX: dict(zip(_MIX_FIGURES, (1.6, 30, 25, 25, 25, 2, 2.5), strict=True)),
+    LARGE_MIX: dict(zip(_MIX_FIGURES, (3.5, 200, 150, 150, 100, 4, 6), strict=True)),
     SMALL: {"cold": 1, "update": 15, "steady_memory": 1, "peak_memory": 1},
-    MANY: {"cold": 1.8, "update": 100, "steady_memory": 2.2, "peak_memory": 3},
+    MANY: {"cold": 2.5, "update": 100, "steady_memory": 2.2, "peak_memory": 3},
     LARGE: {"cold": 15, "update": 700, "steady_memory": 6, "peak_memory": 10},
 }
 _WIDE = "1x5000 in one Service"
-_FEW_FILES, _MANY_FILES = "5000x2 from manifests", "50000x2 from manifests"
+_BASE, _TENFOLD = "5000x2", "50000x2"
 
 
 class Verdict(NamedTuple):
@@ -54,8 +54,11 @@ def _all(results: Results) -> Iterator[Verdict | None]:
         yield _ceiling(results, scenario, "idle_cpu", 0.005)
     yield _ceiling(results, large, "churn_cpu", 0.5)
     yield _ceiling(results, large, "churn_p99", 0.1)
-    for name in ("cold", "steady_memory", "peak_memory"):
-        yield _growth(results, KPROXY, (_MANY_FILES, name), (_FEW_FILES, name), 12)
+    for name, source in itertools.product(
+        ("cold", "steady_memory", "peak_memory"), ("", " from manifests")
+    ):
+        yield _growth(results, KPROXY, (_TENFOLD + source, name), (_BASE + source, name), 11)
+    yield _growth(results, KPROXY, (_TENFOLD, "update"), (_BASE, "update"), 2)
     yield _growth(results, KPROXY, (_WIDE, "wide"), (_WIDE, "update"), 3)
     for size in _LEADS:
         yield _ceiling(results, str(size), "health", 0.05)
@@ -64,7 +67,7 @@ def _all(results: Results) -> Iterator[Verdict | None]:
         peer, rivals = f"kproxy/{setup}", [f"kube-proxy/{setup}"]
         for scenario in (small, many, large):
             yield _lead(results, scenario, "update", peer, rivals, 3)
-        for size, name in itertools.product((MIX, LARGE_MIX), (*_MIX_FIGURES, "rolling", "add")):
+        for size, name in itertools.product((MIX, LARGE_MIX), (*_MIX_FIGURES, "rolling")):
             yield _lead(results, str(size), name, peer, rivals, 1)
         yield _lead(results, large, "cold", peer, rivals, 5)
         yield _growth(results, peer, (many, "connect"), (small, "connect"), 1.3)

@@ -51,6 +51,15 @@ def test_growth_and_ceilings_are_judged(name, value, what, outcome):
     assert verdict(results, what).outcome == outcome
 
 
+@pytest.mark.parametrize("source", ["", " from manifests"])
+@pytest.mark.parametrize(("seconds", "outcome"), [(22, "met"), (23, "missed")])
+def test_ten_times_the_services_may_take_eleven_times_as_long(source, seconds, outcome):
+    results = Results({})
+    results.add(f"5000x2{source}", KPROXY, "cold", Figure(2))
+    results.add(f"50000x2{source}", KPROXY, "cold", Figure(seconds))
+    assert verdict(results, "Cold start").outcome == outcome
+
+
 def test_without_a_rival_there_is_no_verdict():
     assert targets.judge(cold_starts(Figure(4))) == []
 
