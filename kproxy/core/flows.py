@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from kproxy.core.applied import Applied
 from kproxy.core.frontends import FrontendIndex
 from kproxy.core.net import Address, Protocol
-from kproxy.core.plan import Forward, Frontend, FrontendPlan, Pool, Verdict
+from kproxy.core.plan import Forward, Frontend, FrontendKind, FrontendPlan, Pool, Verdict
 from kproxy.core.sorted_addresses import contains, difference
 
 # Each selector costs a walk of conntrack's table, so more endpoints are found by their frontend.
@@ -170,6 +170,9 @@ def maybe_stale(before: FrontendPlan | None, after: FrontendPlan | None) -> Iter
     for old, new in zip(_verdicts(before), _verdicts(after), strict=True):
         if isinstance(old, Forward) and isinstance(new, Forward):
             left = _left(old.pool, new.pool)
+            # A program that had this address of the node may have stopped since the last look.
+            if left and plan.kind is not FrontendKind.CLUSTER_IP:
+                yield from_it
             if len(left) > _MOST_TARGETS:
                 yield to_it
             else:

@@ -18,7 +18,7 @@ from functools import cache
 from itertools import islice
 
 from kproxy.core.applied import Applied, Synced, by_frontend
-from kproxy.core.flows import Flow, Selector, StaleFlowFilter, maybe_stale
+from kproxy.core.flows import End, Flow, Selector, StaleFlowFilter, maybe_stale
 from kproxy.core.frontends import FrontendIndex
 from kproxy.core.net import Address, Family, Protocol
 from kproxy.core.pacing import CpuBudget
@@ -198,8 +198,7 @@ class ConntrackCleaner:
             labelled = conntrack.is_labelled
             return StaleFlowFilter(applied, changed, gone, local_ips, labelled, bound_ports)
 
-        # UDP goes first, because a client that cannot connect gives up by itself in the end.
-        for wanted in sorted(work.selectors, key=lambda each: _rank(each.protocol)):
+        for wanted in sorted(work.selectors, key=_rank):
             unanswered = wanted.protocol is not Protocol.UDP
             flows = conntrack.flows(self._family, wanted, unanswered=unanswered)
             # The loop takes the first flow of each batch, and `islice` takes the rest of it.
@@ -246,5 +245,6 @@ class ConntrackCleaner:
                 yield current
 
 
-def _rank(protocol: Protocol) -> tuple[bool, Protocol]:
-    return protocol is not Protocol.UDP, protocol
+def _rank(wanted: Selector) -> tuple[bool, Protocol, bool]:
+    """UDP goes first, as other clients give up by themselves. Flows from a frontend are rare."""
+    return wanted.protocol is not Protocol.UDP, wanted.protocol, wanted.end is End.SOURCE

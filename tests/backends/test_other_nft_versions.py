@@ -55,7 +55,7 @@ def fill(netns, seed):
         assert all(isinstance(reconciler.sync(history.batch()), Synced) for _ in range(20))
         written.append((backend, *history.fresh_start()))
         Table(family, EndpointHealthMode.EJECT).install()
-        traffic.Table(family).install()
+        traffic.Table(family, fast_path=True).install()
     commands, listed = [], netns.run("nft", "--terse", "list", "ruleset")
     for table, body in tables(listed):
         ip = "2001:db8::1" if table.startswith("ip6") else "192.0.2.1"

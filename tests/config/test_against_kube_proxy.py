@@ -19,6 +19,7 @@ OUR_OWN_FLAGS = {
     "after-kube-proxy",
     "default-algorithm",
     "endpoint-health",
+    "fast-path",
     "manifests",
     "service-metrics",
     "iptables-flavor",
