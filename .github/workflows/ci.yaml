@@ -30,12 +30,13 @@ jobs:
 
   kernels:
     runs-on: ubuntu-24.04
-    timeout-minutes: 20
+    timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0
       - run: make test-kernels KERNEL_FLAGS='--kernel 5.10 --select short'
+      - run: make test-kernels KERNEL_FLAGS='--kernel 6.12 tests/kernels/test_fast_path.py'
 
   packaging:
     runs-on: ubuntu-24.04
