@@ -2,16 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from kproxy.backends import modes
 from kproxy.cli import markdown, terminal
 from kproxy.cli.inputs import Inputs
 from kproxy.cli.terminal import Color, paint
 from kproxy.diagnosis.comparison import Difference, Planned, compare_plans
-from kproxy.diagnosis.drift import drift
+from kproxy.diagnosis.drift import drift, readings
 from kproxy.diagnosis.losses import add_losses
-
-_REREADS = 3
 
 
 def run(inputs: Inputs) -> int:
@@ -45,14 +44,11 @@ def _against_kernel(inputs: Inputs) -> tuple[list[Difference], list[str]]:
     choice = inputs.choice()
     view = inputs.view(choice.mode)
     with terminal.progress("Reading the kernel's rules"):
-        differences = drift(view, choice, inputs.settings)
-        # The rules can change while they are read, as with endpoint health, and that is no drift.
-        for _ in range(_REREADS if inputs.daemon and not inputs.flags["--filename"] else 0):
-            if not (earlier := differences):
-                break
-            view = inputs.followed(choice.mode, afresh=True)
-            if (differences := drift(view, choice, inputs.settings)) == earlier:
-                break
+        if inputs.daemon and not inputs.flags["--filename"]:
+            reread = partial(inputs.followed, choice.mode, afresh=True)
+            *_, differences = readings(view, reread, choice, inputs.settings)
+        else:
+            differences = drift(view, choice, inputs.settings)
     if differences and inputs.daemon and inputs.flags["--filename"]:
         add_losses(differences, inputs.followed(choice.mode, afresh=False), view)
     return differences, inputs.notes(view, inputs.services_in_files())

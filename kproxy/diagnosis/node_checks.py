@@ -11,7 +11,7 @@ from kproxy.config.settings import IptablesFlavor, Mode, Settings
 from kproxy.core.net import Family
 from kproxy.core.plan import PodInterface
 from kproxy.diagnosis import conntrack_check, fast_path, forward_chains, words
-from kproxy.diagnosis.drift import drift
+from kproxy.diagnosis.drift import readings
 from kproxy.diagnosis.findings import Finding, Status
 from kproxy.diagnosis.view import View
 from kproxy.errors import KproxyError
@@ -56,12 +56,10 @@ def check_drift(
     view: View, reread: Callable[[], View], choice: Choice, settings: Settings
 ) -> Finding:
     try:
-        first = drift(view, choice, settings)
-        # A change that the daemon is about to apply is not drift, so a difference must show twice.
-        second = drift(reread(), choice, settings) if first else []
+        seen = [{each.service for each in one} for one in readings(view, reread, choice, settings)]
     except (KproxyError, OSError) as error:
         return _unchecked("drift", error)
-    lasting = {each.service for each in first} & {each.service for each in second}
+    lasting = set.intersection(*seen)
     if not lasting:
         return Finding("drift", Status.OK, "the kernel's rules match the plan")
     names = [*sorted(filter(None, lasting)), *(["shared rules"] if None in lasting else [])]
