@@ -67,7 +67,9 @@ async def serve(
 
     async def answer(caller: socket.socket) -> None:
         with caller, suppress(OSError):
-            if question := await asyncio.wait_for(loop.sock_recv(caller, 1), _ANSWER_SECONDS):
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                question = await loop.sock_recv(caller, 1)
+            if question:
                 caller.settimeout(_ANSWER_SECONDS)
                 parts = traffic() if question == _TRAFFIC else snapshot.encode(take_snapshot())
                 await asyncio.to_thread(_write, caller, parts)

@@ -14,7 +14,6 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -30,6 +29,7 @@ from kproxy.endpoint_health.table import Reader
 from kproxy.host.addresses import LazyLocalIps
 from kproxy.host.packets import ACK, RST, SYN, Segment
 from kproxy.netfilter import conntrack
+from kproxy.waiting import is_set_within
 
 # Linux answers one such segment of a connection in half a second. With a fifth of all packets
 # lost, twelve keepalives go unanswered about five times in a million.
@@ -102,8 +102,7 @@ class DeadConnections:
 
     async def search(self) -> None:
         """Wait until some connection may have lost its endpoint, and begin to check those."""
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._wanted.wait(), _AGAIN_SECONDS if self._affected else None)
+        await is_set_within(self._wanted, _AGAIN_SECONDS if self._affected else None)
         self._wanted.clear()
         started = time.monotonic()
         found = await asyncio.to_thread(self._find)

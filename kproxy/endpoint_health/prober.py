@@ -10,6 +10,7 @@ import struct
 from contextlib import suppress
 
 from kproxy.core.net import Address, Family, Protocol, format_ip
+from kproxy.waiting import is_set_within
 
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 # IP_RECVERR and IPV6_RECVERR, which keep an ICMP error apart from a reset.
@@ -37,8 +38,7 @@ async def _ask(protocol: Protocol, target: Address, seconds: float) -> bool | No
             sock.send(_DNS_QUERY)
         (loop.add_writer if is_tcp else loop.add_reader)(sock.fileno(), ready.set)
         try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(ready.wait(), seconds)
+            await is_set_within(ready, seconds)
         finally:
             (loop.remove_writer if is_tcp else loop.remove_reader)(sock.fileno())
         # The socket decides, as a busy loop can time out although the answer is there.

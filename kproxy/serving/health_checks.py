@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
 from kproxy.core.applied import Applied
 from kproxy.core.net import Address
@@ -15,6 +14,7 @@ from kproxy.serving import files
 from kproxy.serving.http import HttpServer
 from kproxy.serving.listener import BIND_RETRY_SECONDS, Listener, cause
 from kproxy.serving.messages import NOT_FOUND, Request, Response, respond
+from kproxy.waiting import is_set_within
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +46,7 @@ class HealthCheckPorts:
         settled = True
         try:
             while True:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(None if settled else BIND_RETRY_SECONDS):
-                        await self._outdated.wait()
+                await is_set_within(self._outdated, None if settled else BIND_RETRY_SECONDS)
                 self._outdated.clear()
                 try:
                     await self._listen_on(await self._ips())

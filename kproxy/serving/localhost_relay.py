@@ -8,7 +8,6 @@ import logging
 import socket
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 
 from kproxy.core.applied import Applied, ServiceFrontend, Synced
 from kproxy.core.balancing import Pick, next_pick
@@ -16,6 +15,7 @@ from kproxy.core.net import Address, Protocol, format_ip, parse_ip
 from kproxy.core.plan import Forward, Frontend, FrontendKind, ServicePlan, WarningEvent
 from kproxy.serving import files
 from kproxy.serving.listener import BIND_RETRY_SECONDS, Listener, cause
+from kproxy.waiting import is_set_within
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +53,7 @@ class LocalhostRelay:
         try:
             async with self._tasks:
                 while True:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(BIND_RETRY_SECONDS if self._failed else None):
-                            await self._changed.wait()
+                    await is_set_within(self._changed, BIND_RETRY_SECONDS if self._failed else None)
                     self._changed.clear()
                     numbers, self._pending = self._pending | self._failed, set()
                     for number in numbers:

@@ -5,7 +5,6 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kproxy.core.applied import Applied, Synced
@@ -16,6 +15,7 @@ from kproxy.core.plan import Algorithm, Frontend, Pool
 from kproxy.host.addresses import LazyLocalIps
 from kproxy.netfilter import conntrack
 from kproxy.netfilter.errors import SyncError
+from kproxy.waiting import is_set_within
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +69,7 @@ class ConnectionCounter:
             while True:
                 in_use = self._applied and self._applied.least_connections
                 period = max(PERIOD_SECONDS, cost / _TIMER_SHARE) if in_use else None
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), period)
+                await is_set_within(self._changed, period)
                 self._changed.clear()
                 try:
                     cost = await self._pass()

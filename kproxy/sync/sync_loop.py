@@ -5,7 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from itertools import count
 from typing import Protocol
 
@@ -18,6 +18,7 @@ from kproxy.core.plan import Refusal, ServicePlan
 from kproxy.metrics.daemon import FamilyMetrics
 from kproxy.netfilter.errors import SyncError
 from kproxy.sync.reconciler import Failed, Reconciler
+from kproxy.waiting import is_set_within
 from kproxy.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -111,8 +112,7 @@ class SyncLoop:
             if delay := self._pacer.delay(time.monotonic()):
                 soonest = min(delay, self._pacer.urgent_delay(time.monotonic()))
                 await asyncio.sleep(soonest)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._urgent.wait(), delay - soonest)
+                await is_set_within(self._urgent, delay - soonest)
             self._wanted.clear()
             self._urgent.clear()
             await self._sync(tracker.drain(), listener)

@@ -6,7 +6,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from typing import TypeAlias
 
 from kproxy.backends.base import CounterKind
@@ -31,6 +30,7 @@ from kproxy.traffic import page
 from kproxy.traffic.offloaded import OffloadedBytes
 from kproxy.traffic.outcomes import Outcomes
 from kproxy.traffic.table import Table
+from kproxy.waiting import is_set_within
 
 log = logging.getLogger(__name__)
 
@@ -99,8 +99,7 @@ class ServiceTraffic:
             await asyncio.to_thread(self.read, for_scrape=is_new)
             await asyncio.to_thread(self.count_active)
             for _ in range(_READS_PER_COUNT):
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._new_family.wait(), _READ_SECONDS)
+                if await is_set_within(self._new_family, _READ_SECONDS):
                     break
                 await asyncio.to_thread(self.read)
 

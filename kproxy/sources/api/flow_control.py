@@ -4,11 +4,11 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from http import HTTPStatus
 from typing import TypeVar
 
 from kproxy.sources.api.errors import ApiError
+from kproxy.waiting import is_set_within
 
 MAX_RETRY_AFTER = 300.0
 # As in client-go.
@@ -51,9 +51,7 @@ class Retries:
             self.failing, self._reconnected = True, False
             self._woken.clear()
         await asyncio.sleep(_bounded(retry_after))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._backoff.delay()):
-                await self._woken.wait()
+        if await is_set_within(self._woken, self._backoff.delay()):
             self._woken.clear()
             self._backoff.reset()
 

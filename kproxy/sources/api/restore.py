@@ -7,12 +7,12 @@ until it does. The watch alone therefore looks like that of a quiet cluster.
 import asyncio
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 
 from kproxy.sources.api import listing
 from kproxy.sources.api.client import Client
 from kproxy.sources.api.errors import ApiError
 from kproxy.sources.api.reflector import Reflector
+from kproxy.waiting import is_set_within
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,7 @@ async def wait_for_restore(
     """
     before, in_doubt = 0, False
     while True:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(period):
-                await resumed.wait()
+        if await is_set_within(resumed, period):
             await asyncio.sleep(min(period, 1))  # one question serves all that resume together
             resumed.clear()
             in_doubt = True
