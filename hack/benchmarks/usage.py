@@ -27,11 +27,12 @@ def own_peak_bytes(pid: int) -> int:
 
 def cpu_seconds(pid: int) -> float:
     """User and system time, with that of running and finished children."""
-    ticks = 0
+    seconds = 0.0
     for member in procfs.family(pid):
         with suppress(OSError):
-            ticks += sum(map(int, procfs.stat(member)[11:15]))
-    return ticks * _TICK
+            finished_children = sum(map(int, procfs.stat(member)[13:15])) * _TICK
+            seconds += time.clock_gettime(_cpu_clock(member)) + finished_children
+    return seconds
 
 
 def machine_cpu_seconds() -> float:
@@ -47,6 +48,11 @@ def wait_for_calm(cpu: Callable[[], float], limit: float) -> None:
         time.sleep(window)
         if cpu() - before < window / 5:
             return
+
+
+def _cpu_clock(pid: int) -> int:
+    """As clock_getcpuclockid(3), which Python lacks. A few syncs take less than a tick of /proc."""
+    return ~pid << 3 | 2
 
 
 def _status_bytes(pid: int, field: str) -> int:
