@@ -128,6 +128,8 @@ class Rig:
             *(f"route add default via {router} dev eth0 onlink" for router in _ROUTER.values()),
         )
         self.node.ip(*(f"route add {address} dev {name}" for address in addresses.values()))
+        self.node.wait_for_ipv6(name)
+        pod.wait_for_ipv6("eth0")
         return pod
 
 

@@ -14,6 +14,8 @@ from hack.testbed import wait
 
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)  # os.setns and os.unshare need Python 3.12
+_RTF_LOCAL = 0x80000000
+_OWN_NET = Path("/proc/thread-self/net")
 _ADDS_IPV6_TO_LO = re.compile(r"address add ([0-9a-f]*:[0-9a-f:]+)\S* dev lo\b")
 
 
@@ -67,6 +69,21 @@ class Namespace:
         if added := [found[1] for found in map(_ADDS_IPV6_TO_LO.match, commands) if found]:
             routes = ("ip", "-6", "route", "show", "table", "local", added[-1])
             wait.until(lambda: self.run(*routes), f"{added[-1]} to be usable")
+
+    def wait_for_ipv6(self, device: str) -> None:
+        """Wait until a new device's addresses work. Neighbour discovery needs the link-local."""
+
+        def is_usable() -> bool:
+            with self.entered():
+                addresses, routes = (
+                    [line.split() for line in (_OWN_NET / name).read_text().splitlines()]
+                    for name in ("if_inet6", "ipv6_route")
+                )
+            own = {row[0] for row in addresses if row[-1] == device}
+            local = {row[0] for row in routes if row[-1] == device and int(row[8], 16) & _RTF_LOCAL}
+            return own <= local and any(address.startswith("fe80") for address in own)
+
+        wait.until(is_usable, f"IPv6 on {device} of {self.name}")
 
     def sysctl(self, settings: Mapping[str, object]) -> None:
         """Write settings named by their path below /proc/sys/net, such as `ipv4/ip_forward`."""

@@ -131,6 +131,8 @@ class Network:
             self.add_pod(name, self.node_b, index)
         for index, name in enumerate(["outside", "stranger"], start=100):
             self._add_outsider(Host(name, nth(LAN, index)))
+        for name in ("gateway", "node-a", "node-b", "outside", "stranger"):
+            self[name].wait_for_ipv6("eth0")
 
     def __getitem__(self, name: str) -> Host:
         return self.hosts[name]
@@ -156,6 +158,8 @@ class Network:
             *(f"route add default via {router} dev eth0 onlink" for router in routers),
         )
         node.ip(*(f"route add {address} dev {interface}" for address in pod.addresses.values()))
+        node.wait_for_ipv6(interface)
+        pod.wait_for_ipv6("eth0")
         return pod
 
     def add_bridged_pods(self, node: Node, *names: str) -> None:
@@ -175,6 +179,8 @@ class Network:
                 *(f"address add {pod.addresses[f]}/{lengths[f]} dev eth0" for f in Family),
                 *(f"route add default via {router}" for router in routers.values()),
             )
+            pod.wait_for_ipv6("eth0")
+        node.wait_for_ipv6("cni0")
 
     def use_vxlan(self) -> None:
         """Carry the pods' traffic between the nodes in a tunnel, whose MTU is 1450."""
@@ -187,6 +193,7 @@ class Network:
                 f"address add {own[IPV6]}/64 dev vxlan0",
                 *(f"route replace {peer.pod_cidrs[f]} via {theirs[f]}" for f in Family),
             )
+            node.wait_for_ipv6("vxlan0")
 
     def _adopt(self, host: Host) -> Host:
         self.hosts[host.name] = self._resources.enter_context(host)
