@@ -114,6 +114,12 @@ class Growth:
         self._counts_next = True
         return grown
 
+    def forget(self, frontends: Container[Frontend]) -> None:
+        """Note that these frontends' counters were deleted, so that any new ones count in full."""
+        for index, reading in enumerate(list(self._earlier)):
+            kept = {each: n for each, n in reading.items() if each.destination not in frontends}
+            self._earlier[index] = kept
+
 
 class Totals:
     """The totals of the ports in use. They never fall. Times are monotonic."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
@@ -57,11 +57,23 @@ class FamilyMeter:
         self._counters, self._counts_all = counters, counts_all
         # The back end's counters outlive a restart, and the table's do not.
         self._backend_growth, self._table_growth = Growth(from_zero=False), Growth(from_zero=True)
+        # The frontends that have gone since the last read, and the back end's counters with them.
+        self._removed: deque[Frontend] = deque()
+
+    def synced(self, synced: Synced) -> None:
+        if self._counts_all:
+            old = (each for plan, _ in synced.changes if plan for _, each in plan.frontends())
+            kept = synced.applied.frontends
+            self._removed += (each.frontend for each in old if each.frontend not in kept)
+        self.applied = synced.applied
 
     def read(self, totals: Totals, *, for_scrape: bool) -> None:
         if (applied := self.applied) is None:
             return
         local_ips, now = LazyLocalIps(applied.node.family), time.monotonic()
+        if self._removed:
+            removed = {self._removed.popleft() for _ in range(len(self._removed))}
+            self._backend_growth.forget(removed)
         if for_scrape or not self._counts_all:
             found = self._counters(applied.frontends).items()
             reading = {Subject(f, b"", Measure[kind.name]): n for (f, kind), n in found if n}
@@ -88,7 +100,7 @@ class ServiceTraffic:
         meter = self.families[synced.applied.node.family]
         if meter.applied is None:
             self._new_family.set()
-        meter.applied = synced.applied
+        meter.synced(synced)
 
     async def run(self) -> None:
         await self._new_family.wait()

@@ -68,6 +68,16 @@ def test_each_packet_counts_once_in_its_direction(cluster, family, endpoint):
     expect(cluster, dns, "bytes_total", received, direction="from_endpoints")
 
 
+def test_a_service_that_is_made_again_at_its_old_address_counts_from_zero(cluster):
+    spec = {}
+    for count in (5, 5, 7):
+        web = cluster.service("a1", **spec)
+        assert cluster.outcomes("pod", web.cluster_ip, tries=count) == {"a1"}
+        expect(cluster, web, "connections_total", count)
+        spec = {"clusterIP": web.cluster_ip.address}
+        web.delete()
+
+
 def test_open_connections_are_found_in_conntrack(cluster):
     web = cluster.service("a1", type="NodePort")
     for target in (web.cluster_ip, web.cluster_ip, web.node_port):
