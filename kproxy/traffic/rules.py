@@ -43,17 +43,22 @@ class Rules:
         self.pending, self._failed, self._timed = (
             filled_by_packets(name, *connection) for name in ("pending", "failed", "timed")
         )
+        # A timed connection, and the address of the endpoint that got its first SYN.
+        self._first_tried = filled_by_packets("first-tried", *connection, ip)
         self._younger = {
             each: filled_by_packets(f"younger-than-{limit}ms", *connection)
             for each, limit in HANDSHAKE_MILLISECONDS.items()
         }
+        self._bucket_sets = (*self._younger.values(), *self.counters.values())
         self._timing_limits = filled_by_packets("timing-limits", ip, port)
 
         address, number = f"ct original {self._ip} daddr", "ct original proto-dst"
         self._frontend = f"{address} . {number}"
-        self._subject = f"{address} . ct protocol . {number} . ct reply {self._ip} saddr"
+        endpoint = f"ct reply {self._ip} saddr"
+        self._subject = f"{address} . ct protocol . {number} . {endpoint}"
         client = f"ct original {self._ip} saddr . ct original proto-src"
         self._connection = f"{client} . {self._frontend}"
+        self._attempt = f"{self._connection} . {endpoint}"
         self._settled = self._note("pending", f"{ENDED_MILLISECONDS}ms")
 
     def chains(self) -> Iterator[Chain]:
@@ -62,7 +67,7 @@ class Rules:
         nft knows the type of a port only once its rule has named a protocol, so rules repeat one.
         """
         yield from (self._failure(each) for each in (Measure.REFUSED, Measure.UNREACHABLE))
-        yield from (self._syn(), self._syn_ack(), self._every_packet())
+        yield from (self._syn(), self._retried(), self._syn_ack(), self._every_packet())
         for name in ("prerouting", "output"):
             # A packet on the loopback device has passed the output hook already.
             once = "meta iiftype != loopback " * (name == "prerouting")
@@ -103,6 +108,7 @@ class Rules:
             f"update @timing-limits {{ {self._frontend} timeout 1m {own} }} {shared}",
             f"{self._connection} != @pending",
             self._note("timed", f"{PENDING_SECONDS}s"),
+            f"update @first-tried {{ {self._attempt} timeout {PENDING_SECONDS}s }}",
             *(
                 self._note(where.name, f"{HANDSHAKE_MILLISECONDS[each]}ms")
                 for each, where in self._younger.items()
@@ -113,22 +119,29 @@ class Rules:
             " ".join(timing),
             self._note("pending", f"{PENDING_SECONDS}s"),
         )
-        sets = (self.pending, self._timing_limits, self._timed, *self._younger.values())
-        return Chain("syn", _for_tcp(*steps), sets=(*sets, *self.counters.values()))
+        sets = (self.pending, self._timing_limits, self._timed, self._first_tried)
+        return Chain("syn", _for_tcp(*steps), sets=(*sets, *self._bucket_sets))
 
     def _syn_ack(self) -> Chain:
         steps = (
             self._settled,
             f"{self._connection} != @timed accept",
             self._note("timed", f"{ENDED_MILLISECONDS}ms"),
-            *(
-                f"{self._connection} @{where.name} {self._count(each)} accept"
-                for each, where in self._younger.items()
-            ),
-            self._count(Measure.SLOWER),
+            f"{self._attempt} != @first-tried goto retried",
+            *self._buckets(self._subject),
         )
-        sets = (self.pending, self._timed, *self._younger.values(), *self.counters.values())
+        sets = (self.pending, self._timed, self._first_tried, *self._bucket_sets)
         return Chain("syn-ack", _for_tcp(*steps), sets=sets)
+
+    def _retried(self) -> Chain:
+        """Another endpoint caused this wait, so it counts for the Service and for no endpoint."""
+        no_endpoint = f"{self._subject} & {format_ip(bytes(self._family.size))}"
+        return Chain("retried", _for_tcp(*self._buckets(no_endpoint)), sets=self._bucket_sets)
+
+    def _buckets(self, subject: str) -> Iterator[str]:
+        for each, where in self._younger.items():
+            yield f"{self._connection} @{where.name} {self._count(each, subject)} accept"
+        yield self._count(Measure.SLOWER, subject)
 
     def _failure(self, measure: Measure) -> Chain:
         """A UDP flow gets an error for each datagram, and counts once."""
@@ -140,8 +153,8 @@ class Rules:
         )
         return Chain(measure, rules, sets=(self.pending, self._failed, self.counters[measure]))
 
-    def _count(self, measure: Measure) -> str:
-        element = f"{self._subject} timeout {COUNTER_TIMEOUT} counter"
+    def _count(self, measure: Measure, subject: str = "") -> str:
+        element = f"{subject or self._subject} timeout {COUNTER_TIMEOUT} counter"
         return f"update @{self.counters[measure].name} {{ {element} }}"
 
     def _note(self, set_name: str, timeout: str) -> str:

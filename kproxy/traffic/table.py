@@ -27,6 +27,7 @@ class Table(side_table.SideTable):
         for measure, where in self._rules.counters.items() if self.chains else ():
             for key, packets, size in self._reader.counters(where.name):
                 ip, protocol, port, endpoint = self._subject.unpack(key)
+                endpoint = endpoint if any(endpoint) else b""
                 subject = Subject(Frontend(ip, Protocol(protocol), port), endpoint, measure)
                 counts[subject] = size if measure in BYTES else packets
         return counts

@@ -18,7 +18,7 @@ from kproxy.config.flags import parse_flags
 from kproxy.diagnosis import top_node
 from kproxy.diagnosis.top import Peer, ServiceLoad, Top, merged
 from kproxy.errors import KproxyError
-from tests.faults.health import close_port, holds_refusals, patient_outcomes
+from tests.faults.health import close_port, cut_off, holds_refusals, patient_outcomes
 
 NODES = [f"node-{number:03}" for number in range(500)]
 
@@ -64,6 +64,18 @@ def test_the_endpoint_that_refuses_is_the_odd_one_out(cluster, call):
     }
     assert (found["savedPerSecond"] > 0, found["failuresPerSecond"]) == (True, 0)
     assert found["bytesPerSecond"] > found["connectionsPerSecond"] > 0
+
+
+@pytest.mark.flags("--service-metrics")
+def test_a_retry_makes_the_service_slow_and_not_the_endpoint_that_takes_it(cluster, call, family):
+    web = cluster.service("a1", "b1")
+    web.annotate("kproxy/algorithm", "round-robin")
+    cut_off(cluster, "b1")
+    assert patient_outcomes(cluster, ("pod", web.cluster_ip), tries=6) == {"a1"}
+    found = service_in(call, web.name, web.name)
+    slowest = {each["address"]: each["handshakes"][-1] for each in found["endpoints"]}
+    assert slowest == {cluster.address("a1"): 0, cluster.address("b1"): 0}
+    assert found["handshakes"][-1] == 3
 
 
 @pytest.mark.parametrize(
