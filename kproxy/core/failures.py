@@ -51,12 +51,12 @@ class Placement(NamedTuple):
 def placement_of(
     applied: Applied, connection: Connection, target: Address, local_ips: Container[bytes]
 ) -> Placement | None:
-    """None unless a Service that is not exempt forwards the connection.
+    """None unless a Service that is not exempt forwards a real client's connection.
 
     A target whose port is not known has port 0.
     """
     served = applied.frontend_at(connection.destination, local_ips)
-    if not (served and served.service.health_checked):
+    if connection.is_made_up or not (served and served.service.health_checked):
         return None
     verdicts = map(served.plan.verdict, applied.node.clients_at(connection.client.ip, local_ips))
     # Where the address does not show the kind of client, the smaller pool is certainly allowed.

@@ -13,12 +13,18 @@ from msgspec.structs import replace
 
 from kproxy.core.applied import Applied
 from kproxy.core.frontends import FrontendIndex
-from kproxy.core.net import Address, Protocol
+from kproxy.core.net import Address, Family, Protocol, parse_ip
 from kproxy.core.plan import Forward, Frontend, FrontendKind, FrontendPlan, Pool, Verdict
 from kproxy.core.sorted_addresses import contains, difference
 
 # Each selector costs a walk of conntrack's table, so more endpoints are found by their frontend.
 _MOST_TARGETS = 4
+
+# The outside clients that `doctor` sends as. They are from the documentation ranges.
+MADE_UP_CLIENTS = {
+    Family.IPV4: parse_ip("198.51.100.251"),
+    Family.IPV6: parse_ip("2001:db8:ffff::fb"),
+}
 
 
 class Connection(NamedTuple):
@@ -26,6 +32,11 @@ class Connection(NamedTuple):
 
     client: Address
     destination: Frontend
+
+    @property
+    def is_made_up(self) -> bool:
+        """Whether `doctor` sent it and then dropped it, so that no endpoint could answer."""
+        return self.client.ip in MADE_UP_CLIENTS.values()
 
 
 class Flow(Struct, frozen=True, gc=False):

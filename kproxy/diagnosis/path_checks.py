@@ -7,7 +7,8 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from kproxy.core.net import Family, Protocol, format_ip, parse_ip
+from kproxy.core.flows import MADE_UP_CLIENTS
+from kproxy.core.net import Protocol, format_ip
 from kproxy.core.objects import Key
 from kproxy.core.plan import Forward, Frontend, FrontendKind, FrontendPlan
 from kproxy.diagnosis import cluster_checks, probes, words
@@ -25,11 +26,6 @@ MAX_PINGED = 16
 
 # A short wait is enough: the other checks wait longer, and report endpoints that do not answer.
 _PATIENCE_SECONDS = 0.5
-# Made-up outside clients, from the documentation ranges. Their packets never leave the node.
-_OUTSIDE_CLIENTS = {
-    Family.IPV4: parse_ip("198.51.100.1"),
-    Family.IPV6: parse_ip("2001:db8:ffff::1"),
-}
 _API_SERVICE = Key("default", "kubernetes")
 # The chains and tables of Calico, kube-router, Weave, Azure NPM and kube-network-policies.
 _NETWORK_POLICY = re.compile(r"cali|KUBE-(POD-FW|NWPLCY)|WEAVE-NPC|AZURE-NPM|network-policies")
@@ -105,7 +101,7 @@ def _from_pods(view: View, tracer: Tracer, port: PortView, plan: FrontendPlan) -
 
 def _from_outside(tracer: Tracer, port: PortView, plan: FrontendPlan) -> Finding | None:
     """Test from a made-up outside client. A failure only warns: a firewall may admit others."""
-    to, client = _address(port, plan), _OUTSIDE_CLIENTS[port.node.family]
+    to, client = _address(port, plan), MADE_UP_CLIENTS[port.node.family]
     if plan.kind is FrontendKind.CLUSTER_IP or not isinstance(plan.outside, Forward):
         return None
     outcome = tracer.send(port, plan, to, client, contained=True).outcome

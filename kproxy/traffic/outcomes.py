@@ -50,6 +50,7 @@ class Outcomes:
             each
             for each, age in pending.items()
             if age >= GIVEN_UP_SECONDS and now - age > self._counted_until.get(each, 0)
+            if not each.is_made_up
         ]
         flows = conntrack.find(self._family, [*silent, *self._retried])
         for each in silent:

@@ -10,6 +10,7 @@ from hack.testbed.network import IPV4, IPV6
 from kproxy.cli import trace as trace_command
 from kproxy.diagnosis import conntrack_check
 from kproxy.diagnosis.tracing import capture
+from tests.faults.health import cut_off, retries
 
 pytestmark = pytest.mark.only_in_mode("nftables")
 
@@ -80,6 +81,23 @@ def test_a_healthy_node_gives_no_finding_and_is_left_as_it_was(
     assert cluster.proxy.run("nft", "list", "tables") == before
     cluster.sync()
     assert cluster.proxy.metric("kproxy_rule_repairs_total") == repairs
+
+
+@pytest.mark.long
+@pytest.mark.flags("--service-metrics")
+def test_the_packet_that_doctor_holds_back_counts_against_no_endpoint(cluster, doctor):
+    def unanswered(service):
+        name = "kproxy_service_failed_connections_total"
+        return sum(cluster.proxy.samples(name, service=service.name, reason="no_answer"))
+
+    web = cluster.service("a1", "b1", type="NodePort", families=[IPV4, IPV6])
+    silent, before = cluster.service("b2"), retries(cluster)
+    assert doctor(web.name) == {}
+    # Once a later connection has been given up, so have doctor's.
+    cut_off(cluster, "b2")
+    cluster.flow("pod", silent.cluster_ip)
+    wait.eventually(lambda: unanswered(silent), 1)
+    assert (unanswered(web), retries(cluster)) == (0, before)
 
 
 def test_a_forward_chain_whose_policy_is_drop(cluster, firewall, trace, doctor, family):
