@@ -16,8 +16,17 @@ from kproxy.core.endpoint_health import Health, ServiceHealth
 from kproxy.core.endpoints import Slices
 from kproxy.core.frontends import FrontendIndex
 from kproxy.core.least_connections import counted_pools
+from kproxy.core.net import Protocol
 from kproxy.core.objects import Key
-from kproxy.core.plan import Change, Frontend, FrontendPlan, NodePlan, PortPlan, ServicePlan
+from kproxy.core.plan import (
+    Change,
+    Frontend,
+    FrontendKind,
+    FrontendPlan,
+    NodePlan,
+    PortPlan,
+    ServicePlan,
+)
 
 _T = TypeVar("_T")
 
@@ -49,6 +58,8 @@ class Applied(Struct, frozen=True):
     ejected: HashTrieMap[Key, frozenset[bytes]] = field(default_factory=HashTrieMap)
     # The plans that are exempt from the fast path, or have local endpoints for it.
     fast_path: HashTrieMap[Key, ServicePlan] = field(default_factory=HashTrieMap)
+    # The UDP frontends whose address and port a program on the node can have too.
+    external_udp: HashTrieMap[Key, tuple[Frontend, ...]] = field(default_factory=HashTrieMap)
     # The failing endpoints that the plans allow for.
     health: Health = {}
 
@@ -97,6 +108,7 @@ class Applied(Struct, frozen=True):
             derived(self.least_connections, lambda plan: any(counted_pools(plan))),
             derived(self.ejected, ServicePlan.ejected_ips) if may_eject else self.ejected,
             derived(self.fast_path, _for_fast_path) if node.fast_path else self.fast_path,
+            derived(self.external_udp, _external_udp),
             health,
         )
 
@@ -128,6 +140,16 @@ def _health_check_port(plan: ServicePlan) -> int:
 
 def _for_fast_path(plan: ServicePlan) -> ServicePlan | None:
     return plan if plan.local_endpoints or not plan.fast_path else None
+
+
+def _external_udp(plan: ServicePlan) -> tuple[Frontend, ...]:
+    return tuple(
+        each.frontend
+        for port in plan.ports
+        if port.protocol is Protocol.UDP
+        for each in port.frontends
+        if each.kind is not FrontendKind.CLUSTER_IP
+    )
 
 
 def _updated(known: HashTrieMap[Key, _T], values: Mapping[Key, _T | None]) -> HashTrieMap[Key, _T]:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from kproxy.core.applied import Applied
 from kproxy.core.frontends import FrontendIndex
 from kproxy.core.net import Address, Family, Protocol, parse_ip
-from kproxy.core.plan import Forward, Frontend, FrontendKind, FrontendPlan, Pool, Verdict
+from kproxy.core.plan import Forward, Frontend, FrontendPlan, Pool, Verdict
 from kproxy.core.sorted_addresses import contains, difference
 
 # Each selector costs a walk of conntrack's table, so more endpoints are found by their frontend.
@@ -76,6 +76,10 @@ class Selector(NamedTuple):
     end: End | None = None
     ip: bytes = b""
     port: int = 0
+
+    @classmethod
+    def at(cls, frontend: Frontend, end: End) -> "Selector":
+        return cls(frontend.protocol, end, frontend.ip, 0 if frontend.is_range else frontend.port)
 
 
 class StaleFlowFilter(Struct, frozen=True):
@@ -172,18 +176,13 @@ def maybe_stale(before: FrontendPlan | None, after: FrontendPlan | None) -> Iter
     plan = after or before
     assert plan
     front = plan.frontend
-    address = front.ip, 0 if front.is_range else front.port
-    to_it = Selector(front.protocol, End.DESTINATION, *address)
-    from_it = Selector(front.protocol, End.SOURCE, *address)
+    to_it, from_it = (Selector.at(front, end) for end in (End.DESTINATION, End.SOURCE))
     if before is None or after is None or before.source_ranges != after.source_ranges:
         yield from (to_it, from_it) if after else (to_it,)
         return
     for old, new in zip(_verdicts(before), _verdicts(after), strict=True):
         if isinstance(old, Forward) and isinstance(new, Forward):
             left = _left(old.pool, new.pool)
-            # A program that had this address of the node may have stopped since the last look.
-            if left and plan.kind is not FrontendKind.CLUSTER_IP:
-                yield from_it
             if len(left) > _MOST_TARGETS:
                 yield to_it
             else:

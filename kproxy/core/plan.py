@@ -61,9 +61,12 @@ class Frontend(Struct, frozen=True, order=True, gc=False):
     def as_node_port(self) -> "Frontend":
         return Frontend(b"", self.protocol, self.port)
 
+    def has_port(self, number: int) -> bool:
+        return self.port <= number <= (self.last_port or self.port)
+
     def covers(self, destination: "Frontend") -> bool:
         """Whether a packet's destination is this frontend, or lies in this port range."""
-        within = self.port <= destination.port <= (self.last_port or self.port)
+        within = self.has_port(destination.port)
         return within and destination.ip == self.ip and destination.protocol is self.protocol
 
     def endpoint_for(self, target: Address) -> Address:

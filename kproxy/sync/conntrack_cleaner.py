@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 
 from kproxy.core.applied import Applied, Synced, by_frontend
 from kproxy.core.flows import End, Flow, Selector, StaleFlowFilter, maybe_stale
@@ -37,6 +37,8 @@ _QUICK_SELECTORS, _QUICK_BATCHES = 16, 4
 _MANY_ALIKE = _BATCH // 8
 _MAX_REST_SECONDS, _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 5.0, 0.4, 30.0
 _LAST_PASS_SECONDS = 2.0
+# How often the node's sockets are listed, unless that takes more than this share of a core.
+_SOCKETS_SECONDS, _SOCKETS_SHARE = 1.0, 0.002
 
 
 @dataclass
@@ -85,6 +87,7 @@ class ConntrackCleaner:
         self._sync_ended = threading.Event()
         self._sync_ended.set()
         self._stopped = False
+        self._udp_ports, self._has_external_udp = udp_sockets.Ports(), asyncio.Event()
         self._quick = _Queue(share=0.1, min_rest=0.002, max_batches=_QUICK_BATCHES)
         # Its passes read all the entries of a protocol.
         self._slow = _Queue(share=0.15, min_rest=0.2)
@@ -108,6 +111,10 @@ class ConntrackCleaner:
 
     def synced(self, synced: Synced) -> None:
         self._applied = synced.applied
+        if synced.applied.external_udp:
+            self._has_external_udp.set()
+        else:
+            self._has_external_udp.clear()
         old = by_frontend(before for before, _ in synced.changes if before)
         gone = {each for each in (*synced.gone, *old) if each not in synced.applied.frontends}
         # A change to the node comes with a full sync too.
@@ -124,10 +131,7 @@ class ConntrackCleaner:
                 elif any(maybe_stale(*plans)):
                     others.selectors.add(Selector(frontend.protocol))
         self._slow.add(others)
-        if len(udp.selectors | self._quick.work.selectors) > _QUICK_SELECTORS:
-            self._defer(udp)
-        else:
-            self._quick.add(udp)
+        self._add_udp(udp)
 
     def recheck_all(self) -> None:
         """Ask for a pass though no plan changed, as when flows began while the rules were gone."""
@@ -139,6 +143,7 @@ class ConntrackCleaner:
             async with asyncio.TaskGroup() as tasks:
                 for queue in (self._quick, self._slow):
                     tasks.create_task(self._serve(queue))
+                tasks.create_task(self._follow_sockets())
         except asyncio.CancelledError:
             # The next process could not recognise a deleted Service's flows if they have no label.
             with suppress(OSError):
@@ -150,8 +155,33 @@ class ConntrackCleaner:
         finally:
             self._stopped = True
 
+    def _add_udp(self, work: _Work) -> None:
+        if len(work.selectors | self._quick.work.selectors) > _QUICK_SELECTORS:
+            self._defer(work)
+        else:
+            self._quick.add(work)
+
     def _defer(self, work: _Work) -> None:
         self._slow.add(_Work({Selector(Protocol.UDP)}, work.changed, gone=work.gone))
+
+    async def _follow_sockets(self) -> None:
+        """Look for flows *from* a frontend when a program on the node lets go of its port."""
+        budget = CpuBudget(_SOCKETS_SHARE)
+        while True:
+            await self._has_external_udp.wait()
+            freed, cost = await asyncio.to_thread(self._freed_frontends)
+            self._add_udp(_Work({Selector.at(each, End.SOURCE) for each in freed}, freed))
+            await asyncio.sleep(max(budget.rest(time.monotonic(), cost), _SOCKETS_SECONDS))
+
+    def _freed_frontends(self) -> tuple[set[Frontend], float]:
+        """Returns those whose port has closed since the last look, and the CPU time."""
+        assert self._applied
+        started, freed = time.thread_time(), set[Frontend]()
+        with suppress(OSError):  # The next look will find the same ports.
+            if closed := self._udp_ports.closed():
+                external = chain.from_iterable(self._applied.external_udp.values())
+                freed = {each for each in external if any(map(each.has_port, closed))}
+        return freed, time.thread_time() - started
 
     async def _serve(self, queue: _Queue) -> None:
         retry = _FIRST_RETRY_SECONDS
@@ -188,7 +218,7 @@ class ConntrackCleaner:
     def _clean(self, queue: _Queue, work: _Work) -> tuple[int, bool, float]:
         """Returns how many entries were deleted, whether all were read, and the CPU time."""
         started, deleted, is_whole = time.thread_time(), 0, True
-        local_ips, bound_ports = LazyLocalIps(self._family), cache(udp_sockets.bound_ports)
+        local_ips, bound_ports = LazyLocalIps(self._family), cache(self._udp_ports.bound)
         gone = FrontendIndex[bool]().changed(dict.fromkeys(work.gone, True))
 
         def latest_plans() -> StaleFlowFilter:

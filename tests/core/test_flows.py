@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from kproxy.core.flows import End, Flow, Selector, StaleFlowFilter, maybe_stale
 from kproxy.core.frontends import FrontendIndex
 from kproxy.core.net import Address, Cidr, Protocol, parse_ip
-from kproxy.core.plan import FrontendKind, PodInterface, Refusal
+from kproxy.core.plan import PodInterface, Refusal
 from tests.flow_plans import NODE, Syncs, endpoint, frontend, port, routed, service, to
 
 A, B, C = (endpoint(f"10.244.1.{n}") for n in (1, 2, 3))
@@ -194,13 +194,6 @@ def test_only_a_narrowing_change_leaves_stale_flows(after, selectors):
 
 def test_a_draining_endpoint_that_goes_leaves_stale_flows():
     assert set(maybe_stale(routed(DNS, to(A, draining=(B,))), routed(DNS, to(A)))) == {TO_B}
-
-
-def test_a_frontend_that_may_be_on_the_node_is_also_searched_as_a_source():
-    before, after = (
-        replace(routed(DNS, pool), kind=FrontendKind.EXTERNAL_IP) for pool in (to(A, B), to(A))
-    )
-    assert set(maybe_stale(before, after)) == {TO_B, FROM_DNS}
 
 
 def test_many_endpoints_that_go_are_found_by_their_frontend():

@@ -171,12 +171,11 @@ def test_a_udp_flow_that_a_host_daemon_began_moves_once_the_daemon_has_stopped(c
         daemon.settimeout(wait.DEADLINE)
         daemon.sendto(b"!", flow.source[:2])
         receive(flow)
-        vpn = cluster.service("a1", ports=[port(5354, "UDP")], externalIPs=[node])
+        cluster.service("a1", ports=[port(5354, "UDP")], externalIPs=[node])
         wait_for_clean_up(cluster)
         flow.socket.send(b"?")
         assert daemon.recv(1) == b"?"
-    vpn.set_endpoints("a2")
-    wait.eventually(flow.outcome, "a2")
+    wait.eventually(flow.outcome, "a1")
 
 
 def test_a_udp_flow_stays_with_a_node_local_dns_cache(cluster, family):
