@@ -111,9 +111,10 @@ def test_the_default_algorithm_counts_connections_from_before_a_restart(cluster)
     with cluster.batch():
         web, other = cluster.service("a1", "a2"), cluster.service("a1", "a2")
         rotating = weighted(cluster, "round-robin", {"a1": 1, "a2": 1})
+    # A count in the middle of a burst would add a few turns. With no daemon, the rules only rotate.
+    cluster.proxy.process.stop()
     held = {service: hold(cluster, service.cluster_ip, 40) for service in (web, other, rotating)}
     assert {len(flows) for by_pod in held.values() for flows in by_pod.values()} == {20}
-    cluster.proxy.process.stop()
     for service, pod in ((web, "a1"), (other, "a2"), (rotating, "a1")):
         for flow in held[service][pod]:
             flow.close()
