@@ -46,10 +46,10 @@ def test_traffic_to_the_same_port_on_another_host_is_not_captured(cluster, famil
 
 def test_a_node_port_without_endpoints_is_refused_although_the_host_listens(cluster, family):
     empty = cluster.service(type="NodePort")
-    node = cluster.network.node_a
-    with node.socket(family.socket_family, socket.SOCK_STREAM) as listener:
-        listener.bind(empty.node_port[:2])
-        listener.listen(100)
+    with cluster.network.node_a.entered():
+        # This reuses the address, which an earlier Service's health checks can leave in TIME_WAIT.
+        listener = socket.create_server(empty.node_port[:2], family=family.socket_family)
+    with listener:
         cluster.expect(["pod", "node-a", "outside"], empty.node_port, {REFUSED})
 
 
