@@ -34,7 +34,7 @@ def installed(proxy: Proxy) -> set[tuple[str, Setup]]:
     tables = {"kproxy": r" kproxy(?!-health)", "kube-proxy": r"\tchain services "}
     found = {(name, Setup.NFTABLES) for name, sign in tables.items() if re.search(sign, chains)}
     for setup in (Setup.IPTABLES_NFT, Setup.IPTABLES_LEGACY):
-        saved = "".join(proxy.run(f"{ip}{setup.removeprefix('ip')}-save") for ip in ("ip", "ip6"))
+        saved = _saved(proxy, setup)
         for name, chains in (
             ("kproxy", "KPROXY-(?!NFT-)"),
             ("kube-proxy", "KUBE-(EXTERNAL-SERVICES|SVC|SEP|PROXY-CANARY|NODE-PORT )"),
@@ -46,7 +46,7 @@ def installed(proxy: Proxy) -> set[tuple[str, Setup]]:
 
 def in_force(proxy: Proxy) -> bool:
     """Whether a rule in one of kube-proxy's chains leads to kproxy's."""
-    saved = proxy.run("iptables-save") + proxy.run("ip6tables-save")
+    saved = _saved(proxy, Setup.IPTABLES_NFT) + _saved(proxy, Setup.IPTABLES_LEGACY)
     listed = proxy.run("nft", "--terse", "list", "ruleset")
     return bool(re.search(r"^-A KUBE-.* -j KPROXY-|comment \"kproxy\"$", saved + listed, re.M))
 
@@ -124,6 +124,10 @@ def add_chain(proxy: Proxy, target: Target) -> None:
 
 
 EDITS: tuple[Callable[[Proxy, Target], None], ...] = (remove_frontend, replace_rule, add_chain)
+
+
+def _saved(proxy: Proxy, setup: Setup) -> str:
+    return "".join(proxy.run(f"{ip}{setup.removeprefix('ip')}-save") for ip in ("ip", "ip6"))
 
 
 def _unanswered(proxy: Proxy, stream: Stream) -> list[str]:

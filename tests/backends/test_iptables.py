@@ -462,6 +462,17 @@ def test_the_flavour_is_kubelets_or_else_where_the_rules_are(family, flavor, ipt
     assert host.detect_flavor() == (flavor, "kubelet's KUBE-IPTABLES-HINT chain is there")
 
 
+def test_a_chain_that_an_earlier_proxy_left_does_not_decide_the_flavour(flavor, iptables, netns):
+    (other,) = set(IptablesFlavor) - {flavor}
+    unused = host.detect_flavor()
+    for program in (f"iptables-{other}", f"ip6tables-{other}"):
+        netns.run(program, "-t", "nat", "-N", "KUBE-MARK-MASQ")
+        netns.run(program, "-t", "nat", "-A", "KUBE-MARK-MASQ", "-j", "MARK", "--or-mark", "0x4000")
+    assert host.detect_flavor() == unused
+    iptables("-t nat -A POSTROUTING -j RETURN")
+    assert host.detect_flavor() == (flavor, "most of the host's rules are there")
+
+
 def test_both_families_report_their_rules_in_one_registry(flavor, netns):
     registry = CollectorRegistry()
     for family, program in zip(Family, ("iptables", "ip6tables"), strict=True):

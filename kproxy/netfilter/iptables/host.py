@@ -35,8 +35,8 @@ def detect_flavor() -> tuple[IptablesFlavor, str]:
             if any(kernel.has_chain(family, flavor, "mangle", chain) for family in Family):
                 return flavor, f"kubelet's {chain} chain is there"
 
-    legacy = sum(kernel.legacy_size(f, table) for f in Family for table in kernel.legacy_tables(f))
-    nft_rules = (rule for f in Family for table in _TABLES for rule in kernel.nft_rules(f, table))
+    legacy = sum(kernel.legacy_size(*each) for each in _tables_in_use(IptablesFlavor.LEGACY))
+    nft_rules = (r for each in _tables_in_use(IptablesFlavor.NFT) for r in kernel.nft_rules(*each))
     nft = sum(1 for _ in islice(nft_rules, legacy + 1))
     if nft or legacy:
         flavor = IptablesFlavor.NFT if nft > legacy else IptablesFlavor.LEGACY
@@ -73,6 +73,11 @@ def refusing_chains(family: Family, flavor: IptablesFlavor) -> Iterator[Refusing
             yield Refusing(name, f"has the rule `{rules[end]}`", opened)
         elif kernel.policy_drops(family, flavor, name):
             yield Refusing(name, "policy is DROP", opened)
+
+
+def _tables_in_use(flavor: IptablesFlavor) -> Iterator[tuple[Family, str]]:
+    """Chains that nothing jumps to, such as an earlier proxy's KUBE-MARK-MASQ, show no use."""
+    return ((f, t) for f in Family for t in _TABLES if kernel.has_built_in_rules(f, flavor, t))
 
 
 def _refuses_all(chains: Chains, rule: str) -> bool:

@@ -48,6 +48,8 @@ _ABI = {
 
 class _LegacyInfo(NamedTuple):
     hooks: int
+    # Where each built-in chain starts, and where its rules end.
+    start_offsets: tuple[int, ...]
     policy_offsets: tuple[int, ...]
     entries: int
     size: int
@@ -124,6 +126,17 @@ def policy_drops(family: Family, flavor: IptablesFlavor, chain: str) -> bool:
     info, entries = _legacy_entries(family, "filter")
     target = info.policy_offsets[_HOOKS.index(chain)] + _ABI[family].header_size
     return entries.startswith(_LEGACY_DROP, target + _TARGET_HEADER_SIZE)
+
+
+def has_built_in_rules(family: Family, flavor: IptablesFlavor, table: str) -> bool:
+    """Whether a built-in chain of the table has a rule. If none has, no packet meets any rule."""
+    if flavor is IptablesFlavor.NFT:
+        names = (netlink.string(nf_tables.RULE_CHAIN, hook) for hook in _HOOKS)
+        return any(any(_nft_dump(nf_tables.GET_RULE, family, table, name)) for name in names)
+    if table not in legacy_tables(family):
+        return False
+    info = _legacy_info(family, table)
+    return info.start_offsets != info.policy_offsets
 
 
 def has_extension(family: Family, flavor: IptablesFlavor, name: str) -> bool:
@@ -213,7 +226,8 @@ def _legacy_chain_start(name: str) -> bytes:
 def _legacy_info(family: Family, table: str) -> _LegacyInfo:
     reply = _get_option(family, _GET_INFO, table.encode(), _INFO.size)
     _, hooks, *offsets, entries, size = _INFO.unpack(reply)
-    return _LegacyInfo(hooks, tuple(offsets[len(_HOOKS) :]), entries, size)
+    starts, policies = tuple(offsets[: len(_HOOKS)]), tuple(offsets[len(_HOOKS) :])
+    return _LegacyInfo(hooks, starts, policies, entries, size)
 
 
 def _legacy_entries(family: Family, table: str) -> tuple[_LegacyInfo, bytearray]:
