@@ -15,8 +15,9 @@ from hack.testbed.probe import Flow, Target, ask_all
 _PER_ROUND = 10
 # Under TCP's first retransmission, so that one dropped SYN is a lost connection.
 _PATIENCE = 0.9
-# Apart from the probes' ports, which come round again while these are still bound.
-_held_ports = itertools.cycle(range(30000, 32768))
+# Apart from the probes' ports, which come round again while these are still bound, and from the
+# kernel's. Apart from node ports too, as IPVS would take a reply to one for a new connection.
+_held_ports = itertools.cycle(range(61000, 65536))
 
 
 class Route(NamedTuple):
