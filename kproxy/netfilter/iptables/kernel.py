@@ -81,9 +81,7 @@ def fingerprint(
         handles = [
             netlink.attributes(rule)[nf_tables.RULE_HANDLE]
             for chain in chains
-            for rule in _nft_dump(
-                nf_tables.GET_RULE, family, table, netlink.string(nf_tables.RULE_CHAIN, chain)
-            )
+            for rule in nft_rules(family, table, chain)
         ]
         return found, handles
     return None
@@ -107,8 +105,7 @@ def nft_chains(family: Family, table: str, *, containing: str = "") -> Iterator[
 
 def nft_jump_targets(family: Family, table: str, chain: str) -> Iterator[str]:
     """The proxies' chains that the rules of a chain name, in order."""
-    name = netlink.string(nf_tables.RULE_CHAIN, chain)
-    for rule in _nft_dump(nf_tables.GET_RULE, family, table, name):
+    for rule in nft_rules(family, table, chain):
         yield from proxy_chains_in(rule)
 
 
@@ -131,8 +128,7 @@ def policy_drops(family: Family, flavor: IptablesFlavor, chain: str) -> bool:
 def has_built_in_rules(family: Family, flavor: IptablesFlavor, table: str) -> bool:
     """Whether a built-in chain of the table has a rule. If none has, no packet meets any rule."""
     if flavor is IptablesFlavor.NFT:
-        names = (netlink.string(nf_tables.RULE_CHAIN, hook) for hook in _HOOKS)
-        return any(any(_nft_dump(nf_tables.GET_RULE, family, table, name)) for name in names)
+        return any(any(nft_rules(family, table, hook)) for hook in _HOOKS)
     if table not in legacy_tables(family):
         return False
     info = _legacy_info(family, table)
@@ -162,8 +158,10 @@ def has_extension(family: Family, flavor: IptablesFlavor, name: str) -> bool:
     return True
 
 
-def nft_rules(family: Family, table: str) -> Iterator[bytes]:
-    return _nft_dump(nf_tables.GET_RULE, family, table)
+def nft_rules(family: Family, table: str, chain: str = "") -> Iterator[bytes]:
+    """The encoded rules of a table, or of one of its chains."""
+    only = netlink.string(nf_tables.RULE_CHAIN, chain) if chain else b""
+    return _nft_dump(nf_tables.GET_RULE, family, table, only)
 
 
 def load_legacy(family: Family) -> str | None:

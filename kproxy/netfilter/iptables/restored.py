@@ -25,9 +25,7 @@ def rewording(family: Family, table: str) -> Transaction:
 
 
 def _edits(family: Family, table: str, hook: str) -> Iterator[str]:
-    chain = netlink.string(nf_tables.RULE_CHAIN, hook)
-    request = nf_tables.message(nf_tables.GET_RULE, netlink.DUMP, family, table, chain)
-    for number, rule in enumerate(list(nf_tables.look_up(request)), 1):
+    for number, rule in enumerate(list(kernel.nft_rules(family, table, hook)), 1):
         found = netlink.attributes(rule)
         expressions = found.get(nf_tables.RULE_EXPRESSIONS, b"")
         # iptables stores a comment as a match or, in some versions, as user data.
