@@ -89,6 +89,8 @@ def service_metrics(session: Session, peer: str) -> None:
         for trial in (off, on):
             with session.limited(record, "cold"):
                 _start(trial, size)
+            # The counting rules follow those of the Services.
+            trial.proxy.wait_ready()
             trial.settle(session.options.budget)
         # Two nodes take turns, so that the machine's moods fall on both alike.
         ips = [workload.cluster_ip(number) for number in size.spread(IN_USE)]

@@ -41,6 +41,10 @@ class Placement(NamedTuple):
         """The target as pools list it. In a port range it has no port."""
         return Address(self.target.ip, 0) if self.port.is_range else self.target
 
+    @property
+    def is_in_pool(self) -> bool:
+        return contains(self.pool.whole().endpoints, self.endpoint)
+
     def peers(self) -> Iterator["Placement"]:
         """Where else the same connection could go."""
         endpoint = self.endpoint
@@ -157,7 +161,7 @@ class Records:
             return record
         records = self._by_service.get(placement.service.key, {})
         has_room = len(records) < MAX_PER_SERVICE and self._count < MAX_RECORDS
-        if not (has_room and contains(placement.pool.whole().endpoints, placement.endpoint)):
+        if not (has_room and placement.is_in_pool):
             return None
         record = records[_subject(placement)] = Record(placement, cause, unix_time, at, at, at, at)
         self._by_service[placement.service.key] = records

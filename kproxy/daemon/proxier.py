@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 
 from kproxy import kube_proxy
@@ -28,6 +27,7 @@ from kproxy.sync.connection_counter import ConnectionCounter
 from kproxy.sync.conntrack_cleaner import ConntrackCleaner
 from kproxy.sync.reconciler import Reconciler
 from kproxy.sync.sync_loop import SyncLoop
+from kproxy.sync_in_progress import SyncInProgress
 from kproxy.traffic.meter import FamilyMeter, ServiceTraffic
 from kproxy.worker import Worker
 
@@ -54,7 +54,7 @@ class Proxier:
     ) -> None:
         self._family, self._tracker, self._worker = family, tracker, worker
         self._traffic, self._events = traffic, events
-        family_metrics = FamilyMetrics(metrics, family)
+        family_metrics, in_progress = FamilyMetrics(metrics, family), SyncInProgress()
         is_available = not isinstance(backend, UnavailableBackend)
         supporting: list[SupportingRules] = []
         if is_available and mode is Mode.NFTABLES:
@@ -63,7 +63,7 @@ class Proxier:
         if traffic:
             counts_all = mode is Mode.IPTABLES
             meter = FamilyMeter(
-                family, backend.counters, counts_all=counts_all, fast_path=fast_path
+                family, backend.counters, in_progress, counts_all=counts_all, fast_path=fast_path
             )
             traffic.families[family], outcomes, offloaded = meter, meter.outcomes, meter.offloaded
             supporting += [meter.table] * is_available
@@ -80,7 +80,7 @@ class Proxier:
             report = Report(family, settings.proxy.node_name, metrics.endpoints, recorder, outcomes)
             empty = self._fast_path.empty if self._fast_path else None
             self.endpoint_health = EndpointHealth(
-                family, level, worker, report, self._plan_for, empty
+                family, level, worker, in_progress, report, self._plan_for, empty
             )
             supporting.append(self.endpoint_health.table)
         self.reconciler = Reconciler(backend, supporting)
@@ -89,10 +89,11 @@ class Proxier:
             self.reconciler,
             worker,
             family_metrics,
+            in_progress,
             sync_period=settings.sync_period,
             min_sync_period=settings.min_sync_period,
         )
-        self.conntrack = ConntrackCleaner(family, family_metrics.cleaned)
+        self.conntrack = ConntrackCleaner(family, in_progress, family_metrics.cleaned)
         self._connections = ConnectionCounter(family, self.loop.catch_up)
         self._health_checks = HealthCheckPorts(healthy, self._warn)
         relays = settings.proxy.relay_ipv6_localhost and family is Family.IPV6
@@ -135,9 +136,6 @@ class Proxier:
 
     def repaired(self) -> None:
         self.conntrack.recheck_all()
-
-    def syncing(self) -> AbstractContextManager[None]:
-        return self.conntrack.syncing()
 
     async def synced(self, synced: Synced) -> None:
         # Rules first: a flow deleted earlier could have returned to the same dead endpoint.

@@ -22,12 +22,15 @@ from kproxy.endpoint_health.retry_counts import RetryCounts
 from kproxy.endpoint_health.table import Reader
 from kproxy.host.packets import ACK, RST, SYN, Segment, Unreachable
 from kproxy.netfilter import conntrack
+from kproxy.sync_in_progress import SyncInProgress
 
 # Before a client is made to wait, this many other endpoints get this long to accept a probe.
 _PEERS, _PROBE_SECONDS = 8, 0.04
 # The connections to one pool share a round of probes for this long.
 _SHARED_SECONDS = 0.5
 _RECENT_SECONDS = 1
+# How long a refusal waits for a sync that may have brought its endpoint, or another one.
+_SYNC_SECONDS = 0.2
 
 Refusal = Segment | Unreachable
 
@@ -38,20 +41,21 @@ class Refusals:
     def __init__(
         self,
         family: Family,
+        in_progress: SyncInProgress,
         monitor: Monitor,
         retries: RetryCounts,
         report: Report,
         send: Callable[[bytes], None],
     ) -> None:
         self._family, self._monitor, self._retries = family, monitor, retries
-        self._report, self._send = report, send
+        self._in_progress, self._report, self._send = in_progress, report, send
         self._probing: dict[object, asyncio.Task[bool]] = {}
 
     async def decide(self, refusal: Refusal, connection: Connection) -> None:
         syn, cause, now = _syn_of(refusal), _cause_of(refusal), time.monotonic()
         frontend = Address(connection.destination.ip, connection.destination.port)
         reset = Segment(frontend, syn.source, RST | ACK, 0, syn.sequence + 1)
-        placement = self._monitor.place(connection, syn.destination)
+        placement = await self._place(connection, syn.destination)
         if placement:
             self._monitor.failed(placement, cause, now, connection.client.ip)
         if not (placement and await self._is_worth_retrying(placement, cause, connection)):
@@ -70,6 +74,13 @@ class Refusals:
             await asyncio.to_thread(conntrack.delete_unanswered, self._family, wanted)
         if not self._stays(placement):
             self._send(reset._replace(acknowledgement=syn.sequence).packed())
+
+    async def _place(self, connection: Connection, target: Address) -> Placement | None:
+        placement = self._monitor.place(connection, target)
+        if placement and placement.is_in_pool and any(placement.peers()):
+            return placement
+        await self._in_progress.ended(_SYNC_SECONDS)
+        return self._monitor.place(connection, target)
 
     async def _is_worth_retrying(
         self, placement: Placement, cause: Cause, connection: Connection

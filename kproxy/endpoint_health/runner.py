@@ -21,6 +21,7 @@ from kproxy.endpoint_health.table import Table
 from kproxy.errors import KproxyError
 from kproxy.host import packets
 from kproxy.netfilter import nflog
+from kproxy.sync_in_progress import SyncInProgress
 from kproxy.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class EndpointHealth:
         family: Family,
         level: EndpointHealthMode,
         worker: Worker,
+        in_progress: SyncInProgress,
         report: Report,
         publish: Publish,
         empty_flowtable: EmptyFlowtable | None,
@@ -46,7 +48,9 @@ class EndpointHealth:
         self._reader, self._retries = self.table.reader(), RetryCounts()
         self._monitor = Monitor(family, level, self._reader, report, publish)
         self._raw: packets.RawSocket | None = None
-        self._refusals = Refusals(family, self._monitor, self._retries, report, self._send)
+        self._refusals = Refusals(
+            family, in_progress, self._monitor, self._retries, report, self._send
+        )
         add_keepalives = partial(worker.run, self.table.add_keepalives)
         self._dead = DeadConnections(
             family, self._reader, report, self._send, add_keepalives, empty_flowtable

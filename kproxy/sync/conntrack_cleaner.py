@@ -9,10 +9,9 @@ entry, and knows the flows of a Service that has gone by the conntrack label tha
 
 import asyncio
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, islice
@@ -26,6 +25,7 @@ from kproxy.core.plan import Frontend
 from kproxy.host import udp_sockets
 from kproxy.host.addresses import LazyLocalIps
 from kproxy.netfilter import conntrack
+from kproxy.sync_in_progress import SyncInProgress
 
 log = logging.getLogger(__name__)
 
@@ -78,14 +78,13 @@ class _Queue:
 class ConntrackCleaner:
     """Cleans one IP family. Call it on the event loop; its passes run in worker threads."""
 
-    def __init__(self, family: Family, observe: Callable[[float, int], None]) -> None:
+    def __init__(
+        self, family: Family, in_progress: SyncInProgress, observe: Callable[[float, int], None]
+    ) -> None:
         """`observe` is given each pass's seconds and the number of entries that it deleted."""
-        self._family = family
-        self._observe = observe
+        self._family, self._in_progress, self._observe = family, in_progress, observe
         # The loop replaces it, and a pass takes the latest for each batch.
         self._applied: Applied | None = None
-        self._sync_ended = threading.Event()
-        self._sync_ended.set()
         self._stopped = False
         self._udp_ports, self._has_external_udp = udp_sockets.Ports(), asyncio.Event()
         self._quick = _Queue(share=0.1, min_rest=0.002, max_batches=_QUICK_BATCHES)
@@ -96,18 +95,6 @@ class ConntrackCleaner:
         """How long the current batch has taken so far. A whole pass may rightly take long."""
         now = time.monotonic()
         return now - min(queue.busy_since or now for queue in (self._quick, self._slow))
-
-    @contextmanager
-    def syncing(self) -> Iterator[None]:
-        """Enclose each write of the rules together with its call of `synced`.
-
-        In between, the kernel is ahead of the plans here, and a valid new flow can look stale.
-        """
-        self._sync_ended = ended = threading.Event()
-        try:
-            yield
-        finally:
-            ended.set()
 
     def synced(self, synced: Synced) -> None:
         self._applied = synced.applied
@@ -261,10 +248,7 @@ class ConntrackCleaner:
 
     def _overtaken(self, applied: Applied) -> bool:
         """Wait until the plans are as new as every flow read so far; say if a sync came between."""
-        ended = self._sync_ended
-        waited = not ended.is_set()
-        ended.wait()
-        return waited or self._applied is not applied
+        return self._in_progress.wait() or self._applied is not applied
 
     def _current(self, flows: Iterable[Flow]) -> Iterator[Flow]:
         """Read the flows again, as a handshake may have finished during the wait for a sync."""

@@ -5,7 +5,6 @@ import logging
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from itertools import count
 from typing import Protocol
 
@@ -18,6 +17,7 @@ from kproxy.core.plan import Refusal, ServicePlan
 from kproxy.metrics.daemon import FamilyMetrics
 from kproxy.netfilter.errors import SyncError
 from kproxy.sync.reconciler import Failed, Reconciler
+from kproxy.sync_in_progress import SyncInProgress
 from kproxy.waiting import is_set_within
 from kproxy.worker import Worker
 
@@ -32,9 +32,6 @@ _FLUSHED = "they were flushed, or their hooks changed"
 
 class SyncListener(Protocol):
     """Whatever has to keep up with the rules."""
-
-    def syncing(self) -> AbstractContextManager[None]:
-        """Encloses each write together with its call of `synced`."""
 
     async def synced(self, synced: Synced) -> None:
         """The kernel has accepted these changes."""
@@ -55,13 +52,14 @@ class SyncLoop:
         reconciler: Reconciler,
         worker: Worker,
         metrics: FamilyMetrics,
+        in_progress: SyncInProgress,
         *,
         sync_period: float,
         min_sync_period: float,
     ) -> None:
         self.family = family
         self._reconciler, self._worker, self._metrics = reconciler, worker, metrics
-        self._sync_period = sync_period
+        self._in_progress, self._sync_period = in_progress, sync_period
         self._pacer = Pacer(min_sync_period, max_retry=sync_period)
         self._repairs, self._repairing = RepairLimiter(), asyncio.Lock()
         self._slow_lines, self._emptied_lines = LogLimiter(1), LogLimiter(10)
@@ -121,7 +119,7 @@ class SyncLoop:
         """One attempt. Its batch and its old plans must not stay in memory until the next."""
         started = time.monotonic()
         self._trigger_times += batch.trigger_times
-        with listener.syncing():
+        with self._in_progress.running():
             result = await self._worker.run(self._reconciler.sync, batch)
             if isinstance(result, Synced):
                 await listener.synced(result)

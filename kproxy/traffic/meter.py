@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TypeAlias
 
 from kproxy.backends.base import CounterKind
@@ -15,6 +16,7 @@ from kproxy.core.objects import Key
 from kproxy.core.plan import Frontend
 from kproxy.core.traffic import (
     BYTES,
+    Counts,
     Growth,
     Measure,
     Recent,
@@ -26,6 +28,7 @@ from kproxy.core.traffic import (
 from kproxy.errors import KproxyError
 from kproxy.host.addresses import LazyLocalIps
 from kproxy.netfilter import conntrack
+from kproxy.sync_in_progress import SyncInProgress
 from kproxy.traffic import page
 from kproxy.traffic.offloaded import OffloadedBytes
 from kproxy.traffic.outcomes import Outcomes
@@ -37,13 +40,21 @@ log = logging.getLogger(__name__)
 ReadCounters: TypeAlias = Callable[[Iterable[Frontend]], Mapping[tuple[Frontend, CounterKind], int]]
 
 _READ_SECONDS, _READS_PER_COUNT = 5.0, 3
+# How long a read waits for a sync that may have brought the Services and endpoints that it counted.
+_SYNC_SECONDS = 1
 
 
 class FamilyMeter:
     """Where one family's counts come from."""
 
     def __init__(
-        self, family: Family, counters: ReadCounters, *, counts_all: bool, fast_path: bool
+        self,
+        family: Family,
+        counters: ReadCounters,
+        in_progress: SyncInProgress,
+        *,
+        counts_all: bool,
+        fast_path: bool,
     ) -> None:
         """`counts_all` says that the back end counts connections and bytes, for every frontend.
 
@@ -54,7 +65,7 @@ class FamilyMeter:
         self.applied: Applied | None = None
         # The live connections of each Service port, by the port's label.
         self.active = Counter[tuple[Key, str]]()
-        self._counters, self._counts_all = counters, counts_all
+        self._counters, self._in_progress, self._counts_all = counters, in_progress, counts_all
         # The back end's counters outlive a restart, and the table's do not.
         self._backend_growth, self._table_growth = Growth(from_zero=False), Growth(from_zero=True)
         # The frontends that have gone since the last read, and the back end's counters with them.
@@ -68,24 +79,29 @@ class FamilyMeter:
         self.applied = synced.applied
 
     def read(self, totals: Totals, *, for_scrape: bool) -> None:
-        if (applied := self.applied) is None:
+        if self.applied is None:
             return
-        local_ips, now = LazyLocalIps(applied.node.family), time.monotonic()
         if self._removed:
             removed = {self._removed.popleft() for _ in range(len(self._removed))}
             self._backend_growth.forget(removed)
-        if for_scrape or not self._counts_all:
-            found = self._counters(applied.frontends).items()
-            reading = {Subject(f, b"", Measure[kind.name]): n for (f, kind), n in found if n}
-            grown = self._backend_growth.since_last(reading)
-            totals.add(applied, local_ips, grown, now, is_recent=not self._counts_all)
-        counts = Counter(self._table_growth.since_last(self.table.counts()))
+        reads_backend = for_scrape or not self._counts_all
+        from_backend = self._read_backend(self.applied) if reads_backend else {}
+        from_table = Counter(self._table_growth.since_last(self.table.counts()))
         before_dump = time.monotonic()
-        counts.update(self.outcomes.take(self.table.pending(), before_dump))
-        uncounted = (Measure.CONNECTIONS, *BYTES) if self._counts_all else ()
-        totals.add(applied, local_ips, counts, now, uncounted=uncounted)
-        if self.offloaded:
-            totals.add(applied, local_ips, self.offloaded.take(), now)
+        from_table.update(self.outcomes.take(self.table.pending(), before_dump))
+        offloaded = self.offloaded.take() if self.offloaded else {}
+        if from_backend or from_table or offloaded:
+            self._in_progress.wait(_SYNC_SECONDS)
+        add = partial(totals.add, self.applied, LazyLocalIps(self.applied.node.family))
+        now = time.monotonic()
+        add(from_backend, now, is_recent=not self._counts_all)
+        add(from_table, now, uncounted=(Measure.CONNECTIONS, *BYTES) if self._counts_all else ())
+        add(offloaded, now)
+
+    def _read_backend(self, applied: Applied) -> Counts:
+        found = self._counters(applied.frontends).items()
+        reading = {Subject(f, b"", Measure[kind.name]): n for (f, kind), n in found if n}
+        return self._backend_growth.since_last(reading)
 
 
 class ServiceTraffic:

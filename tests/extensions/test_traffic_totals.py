@@ -11,6 +11,7 @@ from kproxy.core import traffic
 from kproxy.core.net import Family, Protocol
 from kproxy.core.plan import Refusal, TrafficPolicy
 from kproxy.netfilter import conntrack
+from kproxy.sync_in_progress import SyncInProgress
 from kproxy.traffic.meter import FamilyMeter, ServiceTraffic
 from tests.flow_plans import (
     NODE,
@@ -40,14 +41,14 @@ class Node:
 
     def __init__(self):
         self.counts, self.counts_v6 = {}, {}
-        self.traffic = ServiceTraffic()
+        self.traffic, self.in_progress = ServiceTraffic(), SyncInProgress()
         self.syncs = {each.family: Syncs(each) for each in (NODE, NODE_V6)}
         self.count_by(Family.IPV4, lambda _: self.counts)
         self.count_by(Family.IPV6, lambda _: self.counts_v6)
 
     def count_by(self, family, counters):
         self.traffic.families[family] = FamilyMeter(
-            family, counters, counts_all=True, fast_path=False
+            family, counters, self.in_progress, counts_all=True, fast_path=False
         )
 
     def sync(self, before, after, node=NODE):
@@ -122,6 +123,13 @@ def test_an_earlier_daemons_counts_are_left_out(node):
     node.sync(None, plan(V4))
     assert node.connections({V4: 5}) == {}
     assert node.connections({V4: 7}) == {"dns": 2}
+
+
+def test_counts_that_are_read_before_their_sync_has_ended_are_kept(node):
+    node.sync(None, plan(V4))
+    synced = node.syncs[Family.IPV4]((plan(V4), plan(V4, NODE_PORT)))
+    node.in_progress.wait = lambda _: node.traffic.synced(synced)
+    assert node.connections({NODE_PORT: 3}) == {"dns": 3}
 
 
 def test_an_idle_port_loses_its_series(node, monkeypatch):

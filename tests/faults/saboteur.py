@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from pathlib import Path
 
 _RESTORE = "kproxy.netfilter.iptables.programs:Programs._restore"
@@ -56,6 +57,18 @@ def another_layout():
 def short_health_lease():
     health = pkgutil.resolve_name("kproxy.core.endpoint_health")
     health.LEASE_SECONDS, health.RENEW_SECONDS = 2, 0.3
+
+
+def unreported_syncs(switch):
+    """A sync that changes a Service commits, and then does not end. Refusals wait without limit."""
+    pkgutil.resolve_name("kproxy.endpoint_health.refusals")._SYNC_SECONDS = None
+
+    @_around("kproxy.sync.reconciler:Reconciler.sync")
+    def _(sync, reconciler, batch):
+        synced = sync(reconciler, batch)
+        while synced.changes and Path(switch).exists():
+            time.sleep(0.005)
+        return synced
 
 
 def refuse_ipv6(switch):

@@ -278,6 +278,24 @@ def test_without_a_daemon_clients_get_what_kube_proxy_would_give(cluster, end):
 
 
 @in_one_setup
+@pytest.mark.parametrize("before", [(), ("b1",)], ids=["first endpoints", "second endpoint"])
+def test_a_refusal_is_retried_from_the_moment_of_a_commit(cluster, tmp_path, before):
+    web, proxy, switch = cluster.service(*before), cluster.proxy, tmp_path / "switch"
+    with sabotaged(proxy, saboteur.unreported_syncs, switch, flags=()):
+        wait.until(lambda: proxy.is_ready() and holds_refusals(cluster), "the daemon to listen")
+        switch.touch()
+        with cluster.unsynced():
+            web.set_endpoints("a1", "b1")
+        wait.eventually(lambda: cluster.outcomes("pod", web.cluster_ip), {"a1", "b1"})
+        close_port(cluster, "b1")
+        flows = [cluster.flow("pod", web.cluster_ip) for _ in range(30)]
+        listing = partial(proxy.run, "nft", "list set ip kproxy-health refused")
+        wait.until(lambda: "elements" in listing(), "a refusal")
+        switch.unlink()
+        assert {answer.outcome for answer in ask_all(flows, wait.DEADLINE)} == {"a1"}
+
+
+@in_one_setup
 def test_a_flood_and_a_scan_take_bounded_room_and_harm_no_other_service(cluster):
     with cluster.batch():
         dns = cluster.service("b1", "b2", ports=[port(53, "UDP")]).cluster_ip

@@ -12,6 +12,7 @@ from kproxy.core.net import Cidr, Family, Protocol
 from kproxy.core.plan import TRANSLATED_LABEL
 from kproxy.netfilter import conntrack
 from kproxy.sync.conntrack_cleaner import ConntrackCleaner
+from kproxy.sync_in_progress import SyncInProgress
 from tests.flow_plans import Syncs, endpoint, frontend, port, routed, send, service, to, translate
 
 A, B = endpoint("10.244.1.1"), endpoint("10.244.1.2")
@@ -38,10 +39,14 @@ def node(netns):
 
 
 @asynccontextmanager
-async def running():
+async def running(in_progress=None):
     """A cleaner, a call that reports a sync, and one that gives what its next pass deletes."""
     passes = asyncio.Queue()
-    cleaner = ConntrackCleaner(Family.IPV4, lambda seconds, deleted: passes.put_nowait(deleted))
+    cleaner = ConntrackCleaner(
+        Family.IPV4,
+        in_progress or SyncInProgress(),
+        lambda seconds, deleted: passes.put_nowait(deleted),
+    )
     task = asyncio.create_task(cleaner.run())
     syncs = Syncs()
 
@@ -264,9 +269,9 @@ def dumped(monkeypatch):
 
 def test_flow_made_by_a_sync_that_has_not_been_reported_yet_stays(node, dumped):
     async def scenario():
-        async with running() as (cleaner, sync, next_pass):
+        async with running(in_progress := SyncInProgress()) as (_, sync, next_pass):
             sync((None, plan(B)))
-            with cleaner.syncing():
+            with in_progress.running():
                 send(node, "10.96.0.10", 53)
                 assert await asyncio.to_thread(dumped.wait, 30)
                 sync((plan(B), plan(A, B)))
@@ -279,9 +284,9 @@ def test_flow_made_by_a_sync_that_has_not_been_reported_yet_stays(node, dumped):
 @pytest.mark.parametrize("answered_meanwhile", [False, True])
 def test_tcp_handshake_is_deleted_unless_it_finishes_first(node, dumped, answered_meanwhile):
     async def scenario():
-        async with running() as (cleaner, sync, next_pass):
+        async with running(in_progress := SyncInProgress()) as (_, sync, next_pass):
             sync((None, plan(B, front=WEB)))
-            with cleaner.syncing():
+            with in_progress.running():
                 assert await asyncio.to_thread(dumped.wait, 30)
                 if answered_meanwhile:
                     node.run("nft", "flush chain inet test silence")

@@ -19,6 +19,7 @@ from kproxy.core.pacing import FIRST_RETRY, RepairLimiter
 from kproxy.metrics.daemon import FamilyMetrics, Metrics
 from kproxy.sync import sync_loop
 from kproxy.sync.reconciler import Reconciler
+from kproxy.sync_in_progress import SyncInProgress
 from kproxy.worker import Worker
 from tests.histories import make
 from tests.objects import Objects
@@ -36,16 +37,13 @@ class Daemon(Objects):
         super().__init__()
         self.add("a", 1)
         self.backend, self.worker, self.syncs = FakeBackend(), Worker(), []
-        self._registry = CollectorRegistry()
+        self._registry, self.in_progress = CollectorRegistry(), SyncInProgress()
         metrics = FamilyMetrics(Metrics(self._registry, Mode.NFTABLES), Family.IPV4)
         self.loop = sync_loop.SyncLoop(
-            *(Family.IPV4, Reconciler(self.backend), self.worker, metrics),
+            *(Family.IPV4, Reconciler(self.backend), self.worker, metrics, self.in_progress),
             sync_period=sync_period,
             min_sync_period=0,
         )
-
-    def syncing(self):
-        return nullcontext()
 
     async def synced(self, synced):
         self.syncs.append(synced)
@@ -100,12 +98,13 @@ def test_a_failed_sync_is_retried_unasked_and_counts_as_waiting(daemon):
         daemon.change("10.244.0.3")
         await eventually(lambda: daemon.metric(FAILURES) >= 2, True)
         since = daemon.loop.waiting_since
-        daemon.syncing = lambda: nullcontext(daemon.loop.request())  # A change during each sync.
+        # A change comes during each sync.
+        daemon.in_progress.running = lambda: nullcontext(daemon.loop.request())
         failures = daemon.metric(FAILURES)
         await eventually(lambda: daemon.metric(FAILURES) >= failures + 2, True)
         assert since
         assert daemon.loop.waiting_since == since
-        del daemon.syncing
+        del daemon.in_progress.running
         daemon.backend.broken = False
         await eventually(lambda: daemon.loop.waiting_since, None)
 
