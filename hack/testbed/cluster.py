@@ -124,19 +124,19 @@ class Cluster:
         """Wait until every running proxy has applied all Service and slice changes so far.
 
         Each watch delivers in order. The sentinel's port gets a new name, so it answers only
-        once a sync has seen both the latest Service and the latest slice. With iptables that
-        shows nat's commit, and one of filter may still follow.
+        once a sync has seen both the latest Service and the latest slice. That shows only the
+        sync's first commit. So the port then gets a new number, which takes a later sync.
         """
         if self._batching:
             return
-        number = next(_numbers) % 65535 + 1
-        self._sentinel.update(ports=[objects.port(number, name=f"p{number}")])
+        name = f"p{next(_numbers)}"
+        self._move_sentinel(name)
         self._sentinel.set_endpoints("gateway")
+        self._wait_for_sentinel()
+        self._move_sentinel(name)
+        self._wait_for_sentinel()
         for proxy in self.proxies:
-            for family in Family if proxy.process.running else ():
-                target = self._sentinel.frontend("cluster_ip", family)
-                answers = partial(self._sentinel_answers, proxy.node.name, target)
-                proxy.process.until(answers, f"{proxy.node.name} to sync {family}", wait.DEADLINE)
+            if proxy.process.running:
                 proxy.wait_for_restore()
 
     def use_flags(self, *flags: str) -> None:
@@ -226,6 +226,16 @@ class Cluster:
 
     def _open(self, client: str, target: Target, **options: Any) -> Flow:
         return Flow(self.network.echo, self.network[client], target, **options)
+
+    def _move_sentinel(self, port_name: str) -> None:
+        self._sentinel.update(ports=[objects.port(next(_numbers) % 65535 + 1, name=port_name)])
+
+    def _wait_for_sentinel(self) -> None:
+        for proxy in self.proxies:
+            for family in Family if proxy.process.running else ():
+                target = self._sentinel.frontend("cluster_ip", family)
+                answers = partial(self._sentinel_answers, proxy.node.name, target)
+                proxy.process.until(answers, f"{proxy.node.name} to sync {family}", wait.DEADLINE)
 
     def _sentinel_answers(self, node: str, target: Target) -> bool:
         with self._open(node, target) as flow:

@@ -93,7 +93,6 @@ def test_a_takeover_loses_nothing_and_leaves_only_what_is_not_kube_proxys(cluste
         web, dns = (cluster.load_balancer("a1", "b1", protocol=p, **BOTH) for p in ("TCP", "UDP"))
         cluster.load_balancer("a1", "b1", protocol="SCTP")
         doomed = cluster.service("a1", externalIPs=["192.0.2.1"])
-    cluster.sync()  # IPVS takes a sync piece by piece, and the sentinel may come first
     last = cluster.flow("node-a", doomed.cluster_ip)
     assert last.outcome() == "a1"
 
