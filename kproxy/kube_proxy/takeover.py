@@ -77,7 +77,9 @@ class Takeover:
 
     async def _sleep(self, seconds: float) -> None:
         """Wake early if our rules give way to kube-proxy's, as that one may stop at any time."""
-        end, had_yielded = time.monotonic() + seconds, self._has_yielded()
+        had_yielded = self._has_yielded()
+        # They may have given way just after the last look.
+        end = time.monotonic() + (min(seconds, _RETRY_SECONDS) if had_yielded else seconds)
         while True:
             await asyncio.sleep(min(end - time.monotonic(), _WAITING_POLL_SECONDS))
             if time.monotonic() >= end or (self._has_yielded() and not had_yielded):

@@ -145,14 +145,18 @@ def test_a_kube_proxy_that_syncs_only_after_kproxy_has_stopped_decides_alone(clu
 
 @in_one_setup
 def test_rules_that_a_dead_kube_proxy_leaves_are_taken_over_without_a_periodic_look(cluster):
-    ours = cluster.proxy
+    ours, table = cluster.proxy, "add table ip kube-proxy { chain services {}; }"
+    ours.process.stop()
+    # The removal of a first table shows that the look at the start is over.
+    ours.run("nft", table)
     ours.restart("--iptables-sync-period=1h")
-    web = cluster.service("a1")
-    ours.run("nft", "add table ip kube-proxy { chain services {}; }")
+    logged(ours.process, "removed kube-proxy's")
+    web, since = cluster.service("a1"), len(ours.process.output())
+    ours.run("nft", table)
     wait.until(
         lambda: "kube-proxy's rules serve" in rules.kproxy(ours, "services").stderr, "a note"
     )
-    logged(ours.process, "removed kube-proxy's")
+    logged(ours.process, "removed kube-proxy's", since)
     cluster.expect("pod", web.cluster_ip, {"a1"})
 
 

@@ -112,6 +112,16 @@ def test_a_failed_removal_holds_up_no_other_and_is_soon_tried_again(monkeypatch)
         asyncio.run(asyncio.wait_for(hourly, 10))
 
 
+def test_rules_that_give_way_just_after_a_look_do_not_wait_for_the_sync_period(monkeypatch):
+    monkeypatch.setattr(takeover, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(takeover.Takeover, "_has_yielded", lambda _: True)
+    monkeypatch.setattr(modes, "remove_all_but", lambda *_: iter(()))
+    monkeypatch.setattr(kube_proxy, "leftovers", Mock(side_effect=[[], NoMoreLooksError]))
+    hourly = taking_over(nullcontext, AsyncMock()).run(3600)
+    with pytest.raises(NoMoreLooksError):
+        asyncio.run(asyncio.wait_for(hourly, 10))
+
+
 def test_a_running_kube_proxy_is_watched_closely_and_other_modes_are_removed_once(monkeypatch):
     monkeypatch.setattr(takeover, "_WAITING_POLL_SECONDS", 0)
     monkeypatch.setattr(modes, "remove_all_but", removal := Mock(return_value=iter(())))
