@@ -1,5 +1,6 @@
 """From the real kube-proxy's IPVS mode to kproxy, and back."""
 
+import itertools
 import re
 import subprocess
 from collections import Counter
@@ -11,7 +12,7 @@ from hack.testbed import rules, wait
 from hack.testbed.cluster import Cluster
 from hack.testbed.namespace import Namespace
 from hack.testbed.network import ECHO_PORTS, IPV4, Family
-from hack.testbed.probe import DROPPED, REFUSED, Flow, Target
+from hack.testbed.probe import DROPPED, REFUSED, Flow, Target, ask_all
 from hack.testbed.process import Process
 from hack.testbed.proxy import Implementation, Proxy, Setup
 from hack.testbed.stream import Route, Stream
@@ -62,6 +63,14 @@ def stream_to(cluster, *services):
         if client != "outside" or target.address not in service.spec["clusterIPs"]
     ]
     return nothing_lost(Stream(cluster.network, routes, routes, RATE))
+
+
+def expect_through_ipvs(cluster, service, pod):
+    """IPVS keeps source ports, so two frontends' connections from one port collide at the pod."""
+    ports = itertools.count(20000)
+    for target in service.all_frontends():
+        flows = [cluster.flow("pod", target, source_port=next(ports)) for _ in range(12)]
+        assert {answer.outcome for answer in ask_all(flows)} == {pod}, target
 
 
 def virtual_servers(proxy):
@@ -166,7 +175,7 @@ def test_a_rollback_in_mid_drain_loses_nothing_and_cleanup_removes_the_rest(
         assert {name for name, _ in rules.installed(ours)} == {"kube-proxy"}
         assert remains(ours) == {"interface", "ipsets", "chains"}
         assert ours.run("cat", "/proc/sys/net/ipv4/conf/all/route_localnet") == "0\n"
-        cluster.expect("pod", moving.all_frontends(), {"a2"})
+        expect_through_ipvs(cluster, moving, "a2")
 
     theirs.process.stop()
     done = rules.kproxy(ours, "--cleanup")
@@ -197,7 +206,7 @@ def test_our_rules_decide_nothing_once_kube_proxy_is_back(cluster, ours):
     assert [target for target in deleted if cluster.probe("pod", target).outcome == "a1"] == []
     cluster.expect("outside", shut, {DROPPED})
     cluster.expect("pod", shut, {"a1"})
-    cluster.expect("pod", moving.all_frontends(), {"a2"})
+    expect_through_ipvs(cluster, moving, "a2")
 
 
 def test_every_server_is_read_though_another_namespace_has_some(netns):
