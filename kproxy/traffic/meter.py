@@ -85,11 +85,14 @@ class FamilyMeter:
             removed = {self._removed.popleft() for _ in range(len(self._removed))}
             self._backend_growth.forget(removed)
         reads_backend = for_scrape or not self._counts_all
-        from_backend = self._read_backend(self.applied) if reads_backend else {}
-        from_table = Counter(self._table_growth.since_last(self.table.counts()))
+        in_backend = self._read_backend(self.applied) if reads_backend else {}
+        in_table = self.table.counts()
         before_dump = time.monotonic()
-        from_table.update(self.outcomes.take(self.table.pending(), before_dump))
+        from_table = Counter(self.outcomes.take(self.table.pending(), before_dump))
         offloaded = self.offloaded.take() if self.offloaded else {}
+        # Growth is given only once, so it is taken after every read that can fail.
+        from_backend = self._backend_growth.since_last(in_backend) if reads_backend else {}
+        from_table.update(self._table_growth.since_last(in_table))
         if from_backend or from_table or offloaded:
             self._in_progress.wait(_SYNC_SECONDS)
         add = partial(totals.add, self.applied, LazyLocalIps(self.applied.node.family))
@@ -100,8 +103,7 @@ class FamilyMeter:
 
     def _read_backend(self, applied: Applied) -> Counts:
         found = self._counters(applied.frontends).items()
-        reading = {Subject(f, b"", Measure[kind.name]): n for (f, kind), n in found if n}
-        return self._backend_growth.since_last(reading)
+        return {Subject(f, b"", Measure[kind.name]): n for (f, kind), n in found if n}
 
 
 class ServiceTraffic:

@@ -132,6 +132,13 @@ def test_counts_that_are_read_before_their_sync_has_ended_are_kept(node):
     assert node.connections({NODE_PORT: 3}) == {"dns": 3}
 
 
+def test_a_read_that_fails_halfway_loses_no_counts(node):
+    node.sync(None, plan(V4))
+    node.traffic.families[Family.IPV4].table.pending = Mock(side_effect=[OSError(), {}])
+    node.connections({V4: 3})
+    assert node.connections({V4: 3}) == {"dns": 3}
+
+
 def test_an_idle_port_loses_its_series(node, monkeypatch):
     node.sync(None, plan(V4))
     assert node.connections({V4: 5}) == {"dns": 5}
