@@ -35,7 +35,8 @@ class SyncInProgress:
             events[0].wait(seconds)
         return events is not None
 
-    async def ended(self, seconds: float) -> None:
-        """Wait on the event loop until the sync has ended, or the time is up."""
+    async def ended(self, seconds: float) -> bool:
+        """The same as `wait`, on the event loop."""
         if events := self._ended:
             await is_set_within(events[1], seconds)
+        return events is not None

@@ -77,10 +77,10 @@ class Refusals:
 
     async def _place(self, connection: Connection, target: Address) -> Placement | None:
         placement = self._monitor.place(connection, target)
-        if placement and placement.is_in_pool and any(placement.peers()):
-            return placement
-        await self._in_progress.ended(_SYNC_SECONDS)
-        return self._monitor.place(connection, target)
+        is_known = placement and placement.is_in_pool and any(placement.peers())
+        if not is_known and await self._in_progress.ended(_SYNC_SECONDS):
+            return self._monitor.place(connection, target)
+        return placement
 
     async def _is_worth_retrying(
         self, placement: Placement, cause: Cause, connection: Connection
